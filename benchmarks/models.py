@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 
-Feeds = dict[str, np.ndarray]
+from benchmarks.runtimes import Feeds
+
 FeedMaker = Callable[[np.random.Generator, int], Feeds]
 Writer = Callable[["Workload", Path], None]
 

@@ -32,6 +32,9 @@ def write_with_random_weights(name: str, path: Path) -> None:
             if node.op_type == "Unsqueeze":
                 node, position = uses[node.output[0]]
             weights[key] = _random_weight(rng, shape, node.op_type, position).astype(np.float32)
+    for node in nodes:
+        if node.op_type == "BatchNormalization" and uses[node.output[0]][0].op_type in ("Sum", "Concat"):
+            weights[node.input[1]] *= 0.4  # or activations would grow with every residual block
 
     inputs = [value for value in graph.input if value.name not in stored]
     initializers = [numpy_helper.from_array(array, key) for key, array in weights.items()]
@@ -47,7 +50,7 @@ def _random_weight(rng: np.random.Generator, shape: tuple[int, ...], operator: s
             fan_in = math.prod(shape[1:])
             return rng.normal(0, math.sqrt(2 / fan_in), shape)
         case "BatchNormalization", 4:
-            return rng.uniform(1.0, 2.0, shape)  # variances above one offset the growth along residual sums
+            return rng.uniform(1.0, 2.0, shape)  # a variance
         case ("BatchNormalization", 1) | ("Mul", _):
             return rng.uniform(0.7, 1.3, shape)
         case _:

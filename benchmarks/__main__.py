@@ -1,0 +1,17 @@
+"""Run every benchmark and write one JSON file, for `python -m benchmarks.report`."""
+
+from pathlib import Path
+
+from benchmarks import command, core, inference, memory, mixed_lengths, scaling, startup, training
+
+command.main(
+    __doc__,
+    core.BENCHMARK,
+    *inference.BENCHMARKS,
+    training.BENCHMARK,
+    mixed_lengths.BENCHMARK,
+    scaling.BENCHMARK,
+    startup.BENCHMARK,
+    memory.BENCHMARK,
+    default_json=Path("build/benchmarks.json"),
+)
