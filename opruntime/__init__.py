@@ -1,0 +1,35 @@
+"""Run ONNX models, build graphs in code, and generate gradient graphs. docs/api.md lists the public names."""
+
+import importlib
+from typing import Any
+
+from opruntime import limits
+from opruntime.errors import Error
+
+# Names load on first use, so that importing the package costs nothing.
+_HOMES = {
+    "Builder": "opruntime.ir",
+    "Graph": "opruntime.ir",
+    "Value": "opruntime.ir",
+    "Session": "opruntime.runtime",
+    "grad": "opruntime.autodiff",
+    "load": "opruntime.formats",
+    "save": "opruntime.formats",
+    "to_onnx": "opruntime.formats",
+    "to_order": "opruntime.passes.order",
+}
+_SUBMODULES = ("backend", "caffe2")
+
+__all__ = ["Error", "limits", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES]

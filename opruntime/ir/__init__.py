@@ -1,0 +1,28 @@
+"""The graph, its types, the operator record and the Builder. Everything else is written in these terms."""
+
+from opruntime.ir.builder import Builder
+from opruntime.ir.dims import Dim
+from opruntime.ir.graph import Graph, Metadata, Node, Value
+from opruntime.ir.registry import NoGradient, Operator, register
+from opruntime.ir.schema import Attribute, Parameter, Schema
+from opruntime.ir.types import MapType, OptionalType, SequenceType, TensorType, Type
+
+__all__ = [
+    "Attribute",
+    "Builder",
+    "Dim",
+    "Graph",
+    "MapType",
+    "Metadata",
+    "NoGradient",
+    "Node",
+    "Operator",
+    "OptionalType",
+    "Parameter",
+    "Schema",
+    "SequenceType",
+    "TensorType",
+    "Type",
+    "Value",
+    "register",
+]

@@ -1,0 +1,62 @@
+"""Bets that a plan makes about symbolic sizes.
+
+A graph's types hold for every feed. A plan may do better by betting, for instance that two sizes which broadcast
+together are equal. Each bet leaves a guard that is checked on every run; when one fails, the session plans again with
+that run's sizes as examples.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from opruntime.ir import dims
+from opruntime.ir.dims import Atom, Dim, Size
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`size` must be zero if `exact`, and otherwise not negative."""
+
+    size: Size
+    exact: bool
+
+    def holds(self, value: int) -> bool:
+        return value == 0 if self.exact else value >= 0
+
+
+@dataclass
+class Assumptions:
+    examples: dict[Atom, int] = field(default_factory=dict)
+    guards: dict[Guard, None] = field(default_factory=dict)
+
+    def equal(self, a: Dim, b: Dim) -> bool:
+        """Bet that a == b, unless that is known to be false."""
+        return a == b or (not dims.differ(a, b) and self._bet(a - b, exact=True))
+
+    def at_least(self, a: Dim, b: Dim) -> bool:
+        """Bet that a >= b, unless that is known to be false."""
+        return dims.at_least(a, b) or (not dims.below(a, b) and self._bet(a - b, exact=False))
+
+    def _bet(self, size: Dim, exact: bool) -> bool:
+        assert isinstance(size, Size)
+        guard = Guard(size, exact)
+        with contextlib.suppress(KeyError, ZeroDivisionError):  # no example says otherwise
+            if not guard.holds(dims.evaluate(size, self.examples)):
+                return False
+        self.guards[guard] = None
+        return True
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Let shape rules bet while a plan is being made."""
+        token = current.set(self)
+        try:
+            yield
+        finally:
+            current.reset(token)
+
+
+current: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)

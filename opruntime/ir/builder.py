@@ -1,0 +1,274 @@
+"""The Builder: every operator as a method, checked and typed at the call."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime import limits
+from opruntime.errors import Error
+from opruntime.ir import inference, registry, types
+from opruntime.ir.graph import Graph, Metadata, Node, Value, needed_nodes
+from opruntime.ir.registry import Operator
+from opruntime.ir.schema import Parameter, frozen_array
+from opruntime.ir.types import TensorType, Type
+
+KERNEL_FAULTS = (Error, ArithmeticError, LookupError, TypeError, ValueError, MemoryError)
+"""What a rule or kernel raises for inputs that it cannot take; NumPy's own checks are among them."""
+
+
+class UnknownOperatorError(Error, AttributeError):
+    """Also an AttributeError, so that `hasattr` works on a Builder."""
+
+
+class Builder:
+    """Builds a graph. `b.Relu(x)` adds a node: inputs are positional, and attributes are keywords.
+
+    An input may also be given by its name in the schema, as in `b.ReduceSum(x, axes=[1])`. `name=` names the output,
+    and `outputs=` asks for that many, where an operator has optional ones.
+    """
+
+    def __init__(self, name: str = "graph") -> None:
+        self.metadata = Metadata(name)
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.defaults: dict[str, np.ndarray] = {}
+        self.parent: Builder | None = None
+        self.depth = 0
+        self.makes_gradient = False
+        """Whether new nodes are marked as part of a backward pass."""
+        self.node_name = ""
+        """The name for new nodes, so that messages about a rewritten node still name the one in the user's model."""
+        self._captured: dict[Value, Value] = {}
+        self._taken: set[str] = set()
+        self._reserved: set[str] = set()
+        self._serials = itertools.count(1)
+
+    def input(self, name: str, dtype: Any, shape: Iterable[Any] | None = None, default: Any = None) -> Value:
+        """Declare an input. A size is an int, a name or None, and no shape at all leaves the rank open."""
+        try:
+            if isinstance(shape, str | int):
+                raise Error(f"a shape is a list of sizes, not {shape!r}")
+            sizes = None if shape is None else [None if size in (-1, "?") else size for size in shape]
+            type_ = inference.checked(dtype if isinstance(dtype, Type) else TensorType(dtype, sizes))
+        except Error as error:
+            raise Error(f"input {name!r}: {error}") from None
+        value = self._new_value(type_, name)
+        self.inputs.append(value)
+        if default is not None:
+            self.defaults[name] = frozen_array(default, value.dtype)
+        return value
+
+    def constant(self, data: Any, name: str | None = None, dtype: Any = None) -> Value:
+        """A constant. One with a name is a weight, which `grad` and the Trainer can refer to."""
+        try:
+            if dtype is None and not isinstance(data, np.ndarray | np.generic) and np.asarray(data).dtype.kind == "f":
+                dtype = types.FLOAT32
+            array = frozen_array(data, None if dtype is None else types.as_dtype(dtype))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise Error(f"{data!r:.80} cannot be a constant: {error}") from error
+        if array.dtype == types.STRING and not all(isinstance(item, str | bytes) for item in array.flat):
+            raise Error(f"{data!r:.80} cannot be a constant: it holds neither numbers nor strings")
+        value = self._new_value(TensorType(array.dtype, array.shape), name, array, stem="constant")
+        value.is_constant, value.is_weight = True, name is not None
+        return value
+
+    def subgraph(self, name: str = "body") -> Builder:
+        """A Builder for a branch or loop body. It may use this one's values."""
+        if self.depth >= limits.nesting_depth:
+            raise Error(f"subgraphs nest more than {limits.nesting_depth} deep (opruntime.limits.nesting_depth)")
+        child = Builder(name)
+        child.parent, child.depth, child.makes_gradient = self, self.depth + 1, self.makes_gradient
+        return child
+
+    def build(self, /, *outputs: Value, **named_outputs: Value) -> Graph:
+        """The graph that computes these values. A keyword gives its output that name."""
+        if not outputs and not named_outputs:
+            raise Error("a graph needs an output: call build(y=value)")
+        values = [self.adopt(value) for value in outputs]
+        values += [self.rename(self.adopt(value), name) for name, value in named_outputs.items()]
+        return self.finish(values)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        try:
+            return functools.partial(self._call, registry.lookup(name))
+        except Error as error:
+            raise UnknownOperatorError(str(error)) from None
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(op.name for op in registry.operators())]
+
+    # The rest serves importers, passes and gradient makers.
+
+    def finish(self, outputs: Sequence[Value], prune: bool = True) -> Graph:
+        """The graph with these outputs. Without `prune` it keeps the nodes that none of them needs."""
+        outputs = [self.adopt(value) for value in outputs]
+        nodes = needed_nodes(self.nodes, outputs) if prune else tuple(self.nodes)
+        for value in itertools.chain(outputs, *(node.inputs + node.outputs for node in nodes)):
+            if value is not None:
+                value.name_is_final = True
+        captures = tuple(self._captured.items())
+        return Graph(tuple(self.inputs), tuple(outputs), nodes, dict(self.defaults), self.metadata, captures)
+
+    def apply(
+        self, op: Operator, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int | None = None
+    ) -> tuple[Value, ...]:
+        """Add a node from loose arguments: literals among the inputs, and only some of the attributes."""
+        node = Node(op, tuple(value if isinstance(value, Value) else None for value in inputs), {}, self.node_name)
+        try:
+            values = self._as_values(op, inputs)
+            node.inputs = tuple(values)
+            attrs = op.schema.complete(attributes)
+            if "captures" in attrs:
+                values += self._close_subgraphs(attrs, len(values), op)
+        except Error as error:
+            raise node.error(error) from None
+        return self.add_node(op, values, attrs, output_count)
+
+    def add_node(
+        self, op: Operator, inputs: Sequence[Value | None], attrs: Mapping[str, Any], output_count: int | None
+    ) -> tuple[Value, ...]:
+        """Add a node whose inputs are this Builder's values and whose attributes are complete."""
+        node = Node(op, tuple(inputs), attrs, self.node_name, is_gradient=self.makes_gradient)
+        try:
+            op.schema.check_inputs(inputs)
+            if op.specialise is not None:
+                node.attrs = {**attrs, **op.specialise(*inputs, **attrs)}
+            inferred = inference.output_types(self, node, output_count)
+            contents = inference.output_contents(node, inferred)
+        except KERNEL_FAULTS as error:
+            raise node.error(error) from (None if isinstance(error, Error) else error)
+        stem = op.name.lower()
+        node.outputs = tuple(self._new_value(type_, None, known, stem) for type_, known in zip(inferred, contents))
+        for value in node.outputs:
+            value.producer = node
+        self.nodes.append(node)
+        return node.outputs
+
+    def adopt(self, value: Any) -> Value:
+        """The value as this Builder's own: a literal becomes a constant, and an outer value is captured."""
+        if not isinstance(value, Value):
+            return self.constant(value)
+        if value.builder is self:
+            return value
+        if self.parent is None:
+            raise Error(f"{value.name!r} belongs to another Builder")
+        outer = self.parent.adopt(value)
+        if outer not in self._captured:
+            self._captured[outer] = self._new_value(outer.type, self.unique_name(outer.name), outer.contents)
+        return self._captured[outer]
+
+    def rename(self, value: Value, name: str) -> Value:
+        """The value under this name: itself if its name was made up, else a copy of it."""
+        if value.name == name:
+            value.name_is_final = True
+            return value
+        self._claim(name)
+        if value.name_is_final:
+            value = self.Identity(value)
+        value.name, value.name_is_final = name, True
+        return value
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Keep made-up names clear of these, which will be given out later."""
+        self._reserved.update(names)
+
+    def has_name(self, name: str) -> bool:
+        return name in self._taken
+
+    def unique_name(self, stem: str) -> str:
+        name = stem
+        while name in self._taken or name in self._reserved:
+            name = f"{stem}_{next(self._serials)}"
+        return name
+
+    def _claim(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise Error(f"a value's name is a string that is not empty, not {name!r}")
+        if name in self._taken:
+            raise Error(f"the name {name!r} is given to two values")
+        self._taken.add(name)
+
+    def _new_value(self, type_: Type, name: str | None, contents: np.ndarray | None = None, stem: str = "") -> Value:
+        value = Value(
+            self, self.unique_name(f"{stem}_{next(self._serials)}") if name is None else name, type_, contents
+        )
+        value.name_is_final = name is not None
+        self._claim(value.name)
+        return value
+
+    def _call(self, op: Operator, /, *inputs: Any, **keywords: Any) -> Any:
+        schema, given = op.schema, list(inputs)
+        name = None if "name" in schema.attributes else keywords.pop("name", None)
+        count = keywords.pop("outputs", None)
+        for position, parameter in enumerate(schema.inputs):
+            if position >= len(inputs) and parameter.name in keywords and parameter.name not in schema.attributes:
+                given += [None] * (position - len(given)) + [keywords.pop(parameter.name)]
+        outputs = self.apply(op, given, keywords, count)
+        if name is not None:
+            names = [name] if isinstance(name, str) else list(name)
+            outputs = (*map(self.rename, outputs, names), *outputs[len(names) :])
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _as_values(self, op: Operator, inputs: Sequence[Any]) -> list[Value | None]:
+        """Python numbers and lists take the dtype that the signature implies; arrays keep their own."""
+        values: list[Any] = [self.adopt(x) if isinstance(x, Value | np.ndarray) else x for x in inputs]
+        while values and values[-1] is None:
+            values.pop()
+        for position, literal in enumerate(values):
+            if literal is not None and not isinstance(literal, Value):
+                parameter = op.schema.parameter(position)
+                siblings = [
+                    value.dtype
+                    for index, value in enumerate(values)
+                    if isinstance(value, Value)
+                    and parameter.group
+                    and op.schema.parameter(index).group == parameter.group
+                ]
+                values[position] = self.constant(literal, dtype=_literal_dtype(literal, parameter, siblings))
+        return values
+
+    def _close_subgraphs(self, attrs: dict[str, Any], input_count: int, op: Operator) -> list[Value | None]:
+        """Turn what the subgraphs capture into last inputs that they share, and give the node's new inputs."""
+        bodies = {name: value for name, value in attrs.items() if isinstance(value, Graph)}
+        outer = list(dict.fromkeys(value for body in bodies.values() for value, _ in body.captures))
+        for name, body in bodies.items():
+            inner = dict(body.captures)
+            stand_ins = [inner.get(value) or _unused_input(body, value) for value in outer]
+            attrs[name] = dataclasses.replace(body, inputs=(*body.inputs, *stand_ins), captures=())
+        attrs["captures"] += len(outer)
+        fixed = sum(parameter.arity != "variadic" for parameter in op.schema.inputs)
+        return [None] * (fixed - input_count if outer else 0) + [self.adopt(value) for value in outer]
+
+
+def _unused_input(body: Graph, like: Value) -> Value:
+    builder = body.outputs[0].builder
+    return builder._new_value(like.type, builder.unique_name(like.name))
+
+
+def _literal_dtype(literal: Any, parameter: Parameter, siblings: Sequence[np.dtype]) -> np.dtype | None:
+    try:
+        natural = np.asarray(literal)
+    except ValueError:
+        return None  # `constant` reports it
+    if siblings:
+        dtype = siblings[0]
+    elif parameter.allowed is None or isinstance(literal, np.generic):
+        return None
+    else:
+        preferred = {"f": ["float32", "int64"], "i": ["int64", "int32", "float32"]}.get(natural.dtype.kind, [])
+        candidates = [np.dtype(name) for name in (["int64", "float32"] if natural.size == 0 else preferred)]
+        allowed = [dtype for dtype in candidates if TensorType(dtype, None).onnx_name in parameter.allowed]
+        if not allowed:
+            return None
+        dtype = allowed[0]
+    if natural.dtype.kind == "f" and not types.is_float(dtype) and dtype.kind != "c" and np.any(natural % 1 != 0):
+        raise Error(f"input {parameter.name} is {dtype}, which cannot hold {literal!r:.80}")
+    return dtype

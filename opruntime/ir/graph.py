@@ -1,0 +1,205 @@
+"""The immutable SSA graph: values, the nodes that compute them, and the graph that lists both."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opruntime.errors import Error, did_you_mean
+from opruntime.ir import dims, text
+from opruntime.ir.arithmetic import Arithmetic
+from opruntime.ir.dims import Dim
+from opruntime.ir.types import STRING, TensorType, Type
+
+if TYPE_CHECKING:
+    from opruntime.ir.builder import Builder
+    from opruntime.ir.registry import Operator
+
+
+class UnknownRankError(Error):
+    """A rule needed sizes of a value that has no known rank. The Builder then infers what it can without them."""
+
+
+class Value(Arithmetic):
+    """A graph input, a constant or a node's output."""
+
+    __slots__ = ("builder", "contents", "is_constant", "is_weight", "name", "name_is_final", "producer", "type")
+
+    def __init__(self, builder: Builder, name: str, type_: Type, contents: np.ndarray | None = None) -> None:
+        self.builder, self.name, self.type = builder, name, type_
+        self.contents = contents
+        """A constant's data, or what is known of a small tensor: for a shape vector, an object array of sizes."""
+        self.producer: Node | None = None
+        self.is_constant = self.is_weight = self.name_is_final = False
+
+    @property
+    def tensor_type(self) -> TensorType:
+        if not isinstance(self.type, TensorType):
+            raise Error(f"{self.name!r} must be a tensor, but is {self.type}")
+        return self.type
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.tensor_type.dtype
+
+    @property
+    def shape(self) -> tuple[int | str | None, ...] | None:
+        """Each size as a number, a name or None; None altogether when the rank is unknown."""
+        sizes = self.tensor_type.dims
+        return None if sizes is None else tuple(map(dims.public, sizes))
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        """The sizes, ready for arithmetic."""
+        if (sizes := self.tensor_type.dims) is None:
+            raise UnknownRankError(f"the rank of {self.name!r} is unknown; declare the shapes of the graph's inputs")
+        return sizes
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def has_rank(self) -> bool:
+        return isinstance(self.type, TensorType) and self.type.dims is not None
+
+    @property
+    def const(self) -> np.ndarray | None:
+        """The data, where all of it is known before the graph runs."""
+        if self.contents is None or (self.contents.dtype == STRING and self.dtype != STRING):
+            return None
+        return self.contents
+
+    @property
+    def items(self) -> tuple[Dim, ...] | None:
+        """The entries of a small integer tensor, flattened. They may be symbolic."""
+        return None if self.contents is None else tuple(self.contents.ravel().tolist())
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name!r}: {self.type}>"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One use of an operator. `attrs` holds every attribute of the schema.
+
+    A subgraph is closed: the outer values that it reads are its last inputs, and the node's last inputs too. The
+    node's `captures` attribute says how many they are.
+    """
+
+    op: Operator
+    inputs: tuple[Value | None, ...]
+    attrs: Mapping[str, Any]
+    name: str = ""
+    outputs: tuple[Value, ...] = ()
+    is_gradient: bool = False
+
+    def input(self, position: int) -> Value | None:
+        """An optional input, or None where it was left out."""
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The inputs that are present."""
+        return tuple(value for value in self.inputs if value is not None)
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def subgraphs(self) -> dict[str, Graph]:
+        return {name: value for name, value in self.attrs.items() if isinstance(value, Graph)}
+
+    @property
+    def is_random(self) -> bool:
+        random = self.op.random
+        if random(*self.inputs, **self.attrs) if callable(random) else random:
+            return True
+        return any(node.is_random for graph in self.subgraphs.values() for node in graph.nodes)
+
+    @property
+    def label(self) -> str:
+        """How messages name the node."""
+        if self.name:
+            return f"node {self.name!r} ({self.op.name})"
+        return f"the {self.op.name} node of {self.output.name!r}" if self.outputs else self.op.name
+
+    def error(self, rule: object, received: Iterable[object] | None = None) -> Error:
+        """An error that names this node, the rule that was broken, and the inputs' types or what stood for them."""
+        types = [None if value is None else value.type for value in self.inputs] if received is None else received
+        inputs = [f"{value.name!r} {type_}" for value, type_ in zip(self.inputs, types) if value is not None]
+        listed = ", ".join(inputs[:12]) + ", ..." * (len(inputs) > 12)
+        sentence = str(rule) if str(rule).endswith((".", "?")) else f"{rule}."
+        return Error(f"{self.label}: {sentence}" + (f" It received {listed}." if inputs else ""))
+
+    def __repr__(self) -> str:
+        return f"<Node {text.node_line(self)}>"
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a model file says besides its computation, kept so that saving loses none of it."""
+
+    name: str = "graph"
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """The file format's own descriptive fields, such as the producer and the doc string."""
+    declared: Mapping[str, Type] = field(default_factory=dict)
+    """The outputs' declared types. They can be wrong, so they only name the sizes that inference left open."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A computation, with its nodes in an order that can run. It never changes; passes make new graphs."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    defaults: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Data for the inputs that need not be fed."""
+    metadata: Metadata = field(default_factory=Metadata)
+    captures: tuple[tuple[Value, Value], ...] = ()
+    """For a subgraph that no node holds yet: each outer value that it reads, with its stand-in here."""
+
+    @functools.cached_property
+    def constants(self) -> tuple[Value, ...]:
+        used = [value for node in self.nodes for value in node.operands] + list(self.outputs)
+        return tuple(dict.fromkeys(value for value in used if value.is_constant))
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """The named constants and the inputs' defaults: what an ONNX file calls initializers."""
+        named = {value.name: value.const for value in self.constants if value.is_weight and value.const is not None}
+        return {**named, **self.defaults}
+
+    @functools.cached_property
+    def values(self) -> Mapping[str, Value]:
+        computed = (value for node in self.nodes for value in node.outputs)
+        return {value.name: value for value in (*self.inputs, *self.constants, *computed)}
+
+    def value(self, name: str) -> Value:
+        if not isinstance(name, str) or name not in self.values:
+            raise Error(f"the graph has no value named {name!r}.{did_you_mean(name, self.values)}")
+        return self.values[name]
+
+    def __str__(self) -> str:
+        return text.graph_text(self)
+
+    def __repr__(self) -> str:
+        inputs, outputs = [v.name for v in self.inputs if v.name not in self.defaults], [v.name for v in self.outputs]
+        return f"<Graph {self.metadata.name!r}: {inputs} -> {outputs}, {len(self.nodes)} nodes>"
+
+
+def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value], given: Iterable[Value] = ()) -> tuple[Node, ...]:
+    """The nodes that the outputs depend on, in order, when the `given` values need no computing."""
+    stops = set(given)
+    live, kept = set(outputs) - stops, []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs):
+            kept.append(node)
+            live.update(value for value in node.operands if value not in stops)
+    return tuple(reversed(kept))

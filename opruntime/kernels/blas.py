@@ -1,0 +1,72 @@
+"""Matrix products on the pool's threads, with BLAS's own threads held off so that the two never compete."""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opruntime.kernels import memory
+from opruntime.kernels.pool import parallel_for
+
+_SMALL_PRODUCT = 1 << 18  # multiplications below which BLAS stays on one thread anyway
+_BLOCK = 256  # rows or columns in one call; fixed, so that rounding does not depend on the thread count
+
+_lock = threading.Lock()
+_users = 0
+_restore = contextlib.ExitStack()
+
+
+@functools.cache
+def _controller() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+@contextlib.contextmanager
+def single_threaded() -> Iterator[None]:
+    """Hold BLAS to one thread. The setting is the whole process's, so the last user to leave restores it."""
+    global _users
+    with _lock:
+        if _users == 0:
+            _restore.enter_context(_controller().limit(limits=1))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _restore.close()
+
+
+def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`np.matmul`, threaded."""
+    if a.ndim < 2 or b.ndim < 2:
+        product = matmul(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+        return product.squeeze((-2,) * (a.ndim == 1) + (-1,) * (b.ndim == 1))
+    if b.ndim == 2 and a.ndim > 2:
+        return matmul(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
+    batch, rows, columns = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]
+    out = memory.empty((*batch, rows, columns), np.result_type(a, b))
+    work = out.size * a.shape[-1]
+    if work < _SMALL_PRODUCT:
+        return np.matmul(a, b, out=out)
+    with single_threaded():
+        if math.prod(batch) > 1:
+            axis = int(np.argmax(batch))
+            a, b, y = (np.moveaxis(x, axis, 0) for x in (_stretch(a, batch), _stretch(b, batch), out))
+            parallel_for(len(y), lambda part: np.matmul(a[part], b[part], out=y[part]), work // 16)
+        elif rows >= columns:
+            parallel_for(rows, lambda p: np.matmul(a[..., p, :], b, out=out[..., p, :]), work // 16, _BLOCK)
+        else:
+            parallel_for(columns, lambda p: np.matmul(a, b[..., p], out=out[..., p]), work // 16, _BLOCK)
+    return out
+
+
+def _stretch(x: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(x, batch + x.shape[-2:])

@@ -1,0 +1,93 @@
+"""Output buffers. Large ones are recycled, since page faults on fresh memory can cost more than the kernel."""
+
+import collections
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime import limits
+from opruntime.errors import Error
+
+ALIGNMENT = 64
+_SMALLEST_RECYCLED = 1 << 16
+_HUGE_PAGE = 1 << 21
+_SPARE_BYTES = 1 << 26  # idle memory that is kept however little is in use
+
+# Blocks come back from finalizers, on any thread and at any moment, so only atomic deque operations touch them.
+_idle: dict[int, collections.deque[mmap.mmap]] = collections.defaultdict(collections.deque)
+
+
+def check_size(shape: Sequence[int], dtype: Any) -> int:
+    """The tensor's size in bytes, if it is within the limit."""
+    size = math.prod(map(int, shape)) * np.dtype(dtype).itemsize
+    if size > limits.tensor_bytes:
+        raise Error(
+            f"a {np.dtype(dtype)} tensor of shape {list(map(int, shape))} needs {size:,} bytes, and the limit is "
+            f"{limits.tensor_bytes:,} (opruntime.limits.tensor_bytes)"
+        )
+    return size
+
+
+def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """An uninitialised array. Its memory is reused once the last view of it is dropped."""
+    size = check_size(shape, dtype)
+    if size < _SMALLEST_RECYCLED or np.dtype(dtype).hasobject:
+        return np.empty(shape, dtype)
+    return _lease(size)[:size].view(dtype).reshape(shape)
+
+
+def zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    array = empty(shape, dtype)
+    array[...] = np.zeros((), dtype)
+    return array
+
+
+def permanent(size: int) -> np.ndarray:
+    """Aligned bytes that go back to the system when dropped."""
+    if size >= _SMALLEST_RECYCLED:
+        return np.frombuffer(_map(size), np.uint8)
+    spare = np.empty(size + ALIGNMENT, np.uint8)
+    start = -spare.ctypes.data % ALIGNMENT
+    return spare[start : start + size]
+
+
+def _lease(size: int) -> np.ndarray:
+    step = 1 << (size.bit_length() - 3)  # four classes to each doubling; pages that are never touched cost nothing
+    capacity = -(-size // step) * step
+    try:
+        block = _idle[capacity].pop()
+    except IndexError:
+        _trim(max(_SPARE_BYTES - capacity, 0))
+        block = _map(capacity)
+    lease = np.frombuffer(block, np.uint8)  # every view names this array as its base
+    weakref.finalize(lease, _idle[capacity].append, block).atexit = False
+    return lease
+
+
+def _trim(allowance: int) -> None:
+    """Sizes have changed, so release idle blocks beyond the allowance."""
+    for capacity, blocks in sorted(_idle.copy().items()):
+        keep = min(len(blocks), allowance // capacity)
+        allowance -= keep * capacity
+        for _ in range(len(blocks) - keep):
+            try:
+                blocks.popleft()
+            except IndexError:
+                break
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, so that a forked child gets its own
+    except OSError as error:
+        raise Error(f"there is no memory for {size:,} more bytes") from error
+    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        try:
+            block.madvise(mmap.MADV_HUGEPAGE)
+        except OSError:
+            return block  # the system has no huge pages
+    return block

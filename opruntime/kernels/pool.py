@@ -1,0 +1,97 @@
+"""The process's one thread pool, which NumPy kernels and generated code share."""
+
+import ctypes
+import os
+import queue
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+
+import numpy as np
+
+GRAIN = 1 << 17  # elements below which handing work to another thread costs more than it saves
+_CHUNKS_PER_THREAD = 4  # cores drift in speed, so threads claim several smaller chunks as they go
+
+threads: ContextVar[int] = ContextVar("threads", default=1)
+"""How many threads the current run may use, the caller's included."""
+
+submissions = ctypes.c_int64()
+"""Counts the jobs handed out. Workers that idle in generated code watch it, and come back when it moves."""
+
+_jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+_workers: list[threading.Thread] = []
+_growing = threading.Lock()
+
+
+def available_cpus() -> int:
+    """The CPUs that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def submit(job: Callable[[], object], copies: int) -> None:
+    """Ask that many workers to call `job`. They may come late, so the caller must be able to finish alone."""
+    if len(_workers) < copies:
+        with _growing:
+            while len(_workers) < copies:
+                _workers.append(threading.Thread(target=_serve, args=(_jobs,), name="opruntime", daemon=True))
+                _workers[-1].start()
+    submissions.value += 1
+    for _ in range(copies):
+        _jobs.put(job)
+
+
+def parallel_for(count: int, body: Callable[[slice], object], cost: int, chunk: int | None = None) -> None:
+    """Call `body` on slices that cover range(count). `cost` is about how many elements the whole job touches.
+
+    Give `chunk`, the length of a slice, to keep temporaries in cache or where rounding depends on the split.
+    """
+    helpers = min(threads.get(), cost // GRAIN + 1, count) - 1
+    chunk = chunk or max(1, -(-count // (_CHUNKS_PER_THREAD * (helpers + 1))) if helpers > 0 else count)
+    parts = [slice(start, min(start + chunk, count)) for start in range(0, count, chunk)]
+    if helpers < 1 or len(parts) < 2:
+        for part in parts:
+            body(part)
+        return
+    job = _SharedJob(body, parts)
+    submit(job.work, helpers)
+    job.work()
+    job.wait()
+
+
+class _SharedJob:
+    def __init__(self, body: Callable[[slice], object], parts: list[slice]) -> None:
+        self._bodies, self._count = [body], len(parts)
+        self._parts = iter(parts)
+        self._finished: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def work(self) -> None:
+        for part in self._parts:
+            try:
+                self._bodies[0](part)
+                self._finished.put(None)
+            except BaseException as error:  # raised again by `wait`, once nobody writes to the arrays any more
+                self._finished.put(error)
+
+    def wait(self) -> None:
+        outcomes = [self._finished.get() for _ in range(self._count)]
+        self._bodies.clear()  # a worker that has yet to see the job must not keep its arrays alive
+        for error in outcomes:
+            if error is not None:
+                raise error
+
+
+def _serve(jobs: queue.SimpleQueue[Callable[[], object]]) -> None:
+    np.seterr(all="ignore")
+    while True:
+        jobs.get()()
+
+
+def _forget_workers() -> None:
+    """Threads do not survive a fork."""
+    global _jobs, _growing
+    _jobs, _growing = queue.SimpleQueue(), threading.Lock()
+    _workers.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)

@@ -1,0 +1,94 @@
+"""Pieces that the records of many families share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.errors import Error
+from opruntime.ir import Attribute, Builder, Dim, Parameter, TensorType, Type, Value, dims, shapes
+from opruntime.ir.inference import MAX_RANK, symbolic_array
+from opruntime.ir.schema import INDICES
+
+ORDER = Attribute("string", "NCHW", choices=("NCHW", "NHWC"))
+INPUT_SHAPE = Parameter("input_shape", INDICES)
+
+
+def same_type(x: Value, *_: Value | None, **__: Any) -> Type:
+    """The shape rule of an operator whose output is like its first input."""
+    return x.type
+
+
+def entries(vector: Value) -> tuple[Dim, ...] | None:
+    """The entries of an integer vector such as a shape, with an unknown for each that only a run can tell.
+
+    None when even their number is unknown. They stand for sizes: use `Value.items` where one may be negative.
+    """
+    if not vector.has_rank:
+        return None
+    if vector.rank > 1:
+        raise Error(f"{vector.name!r} must be a vector")
+    length = dims.product(vector.dims)
+    if isinstance(length, int) and length > MAX_RANK:
+        raise Error(f"{vector.name!r} has {length} entries, and a tensor has at most {MAX_RANK} axes")
+    if vector.items is not None:
+        return vector.items
+    return shapes.unknown(length) if isinstance(length, int) else None
+
+
+def type_from_shape(like: Value, shape: Value) -> TensorType:
+    """The type of an output that has the dtype of one input, and the shape that another holds."""
+    return TensorType(like.dtype, entries(shape))
+
+
+def moves_contents(kernel: Callable[..., Any], data_inputs: int | None = 1) -> Callable[..., Any]:
+    """The `contents` rule of an operator that only moves elements: its own kernel, run on arrays of sizes.
+
+    The first `data_inputs` inputs (None for all) may be symbolic; the others must be plain constants.
+    """
+
+    def contents(*inputs: Value | None, **attributes: Any) -> Any:
+        data = len(inputs) if data_inputs is None else data_inputs
+        arrays = [symbolic_array(x) if i < data else x and x.const for i, x in enumerate(inputs)]
+        known = all(array is not None for array, x in zip(arrays, inputs) if x is not None)
+        return kernel(*arrays, **attributes) if known else None
+
+    return contents
+
+
+def scalar(b: Builder, number: Any, like: Value) -> Value:
+    """A constant of `like`'s dtype."""
+    return b.constant(number, dtype=like.dtype)
+
+
+def cast(b: Builder, x: Value, dtype: Any) -> Value:
+    return x if x.dtype == dtype else b.Cast(x, to=np.dtype(dtype))
+
+
+def shape_of(b: Builder, x: Value) -> Value:
+    """x's shape as an int64 vector: a constant where it is known, so that nothing needs x just for its sizes."""
+    if x.has_rank and all(isinstance(size, int) for size in x.dims):
+        return b.constant(x.dims, dtype=np.int64)
+    return b.Shape(x)
+
+
+def size_of(b: Builder, x: Value, axis: int) -> int | Value:
+    """One size of x: an int where it is known, else an int64 vector of one entry. Both work in arithmetic."""
+    axis = shapes.axis_index(axis, x.rank)
+    size = x.dims[axis]
+    return size if isinstance(size, int) else b.Shape(x, start=axis, end=axis + 1)
+
+
+def int_vector(b: Builder, parts: Sequence[int | Value]) -> Value:
+    """An int64 vector from ints and int64 vectors."""
+    if not any(isinstance(part, Value) for part in parts):
+        return b.constant(list(parts), dtype=np.int64)
+    return b.Concat(*(part if isinstance(part, Value) else np.array([part], np.int64) for part in parts), axis=0)
+
+
+def full_like(b: Builder, x: Value, number: Any) -> Value:
+    return b.Expand(scalar(b, number, x), shape_of(b, x))
+
+
+def zeros_like(b: Builder, x: Value) -> Value:
+    return full_like(b, x, 0)

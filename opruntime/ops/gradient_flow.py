@@ -1,0 +1,95 @@
+"""Operators that steer gradients: stopping them, undoing a broadcast, and checking a seed."""
+
+from typing import Any
+
+import numpy as np
+
+from opruntime.errors import Error
+from opruntime.ir import Builder, NoGradient, Parameter, Schema, TensorType, Value, dims, register, shapes
+from opruntime.ir.schema import INDICES, NUMBERS
+from opruntime.kernels.precision import widened
+from opruntime.ops.common import entries, same_type, shape_of
+
+register(
+    "StopGradient",
+    Schema("Passes X on, and lets no gradient back.", inputs=(Parameter("X"),), outputs=(Parameter("Y"),)),
+    infer=same_type,
+    kernel=lambda x: x,
+    expand=lambda b, x: b.Identity(x),
+    gradient=NoGradient("stopping the gradient is its purpose", zero=True),
+)
+
+
+def _check_broadcasts(target: Any, source: Any) -> None:
+    pairs = zip(reversed(target), reversed(source))
+    if len(target) > len(source) or any(dims.differ(small, 1) and dims.differ(small, big) for small, big in pairs):
+        raise Error(f"shape {shapes.describe(target)} does not broadcast to {shapes.describe(source)}")
+
+
+def _infer_sum_to_shape(x: Value, shape: Value) -> TensorType:
+    target = entries(shape)
+    if target is not None and x.has_rank:
+        _check_broadcasts(target, x.dims)
+    return TensorType(x.dtype, target)
+
+
+@widened
+def _sum_to_shape(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    target = tuple(shape.tolist())
+    _check_broadcasts(target, x.shape)
+    aligned = (1,) * (x.ndim - len(target)) + target
+    axes = tuple(axis for axis in range(x.ndim) if aligned[axis] != x.shape[axis])
+    return (x.sum(axes, x.dtype, keepdims=True) if axes else x).reshape(target)
+
+
+def _export_sum_to_shape(b: Builder, x: Value, shape: Value) -> Value:
+    target = entries(shape)
+    if target is not None and x.has_rank:
+        aligned = (1,) * (x.rank - len(target)) + target
+        changed = [axis for axis in range(x.rank) if aligned[axis] != x.dims[axis]]
+        if all(isinstance(aligned[axis], int) for axis in changed):
+            axes = [axis for axis in changed if aligned[axis] == 1]
+            return b.Reshape(b.ReduceSum(x, axes) if axes else x, shape, allowzero=1)
+    leading_ones = b.Expand(np.int64(1), b.Shape(b.Shape(x)) - b.Shape(shape))
+    summed = b.Reshape(b.NonZero(b.Equal(b.Concat(leading_ones, shape, axis=0), 1)), [-1])
+    return b.Reshape(b.ReduceSum(x, summed, noop_with_empty_axes=1), shape, allowzero=1)
+
+
+register(
+    "SumToShape",
+    Schema(
+        "The adjoint of broadcasting: sums X over the axes along which `shape` would be stretched to X's.",
+        inputs=(Parameter("X", NUMBERS), Parameter("shape", INDICES)),
+        outputs=(Parameter("Y"),),
+    ),
+    infer=_infer_sum_to_shape,
+    kernel=_sum_to_shape,
+    export=_export_sum_to_shape,
+    gradient=lambda b, node, dy: b.Expand(dy, shape_of(b, node.inputs[0])),
+)
+
+
+def _infer_check_shape(x: Value, shape: Value) -> TensorType:
+    expected = entries(shape)
+    if expected is not None and x.has_rank:
+        shapes.same_shape(x.dims, expected, "its shape and the expected one")
+    return TensorType(x.dtype, expected)
+
+
+def _check_shape(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
+    shapes.same_shape(x.shape, shape.tolist(), "its shape and the expected one")
+    return x
+
+
+register(
+    "CheckShape",
+    Schema(
+        "Passes X on if it has this shape, and is an error otherwise.",
+        inputs=(Parameter("X"), Parameter("shape", INDICES)),
+        outputs=(Parameter("Y"),),
+    ),
+    infer=_infer_check_shape,
+    kernel=_check_shape,
+    export=lambda b, x, shape: b.Reshape(x, shape, allowzero=1),
+    gradient=lambda b, node, dy: dy,
+)

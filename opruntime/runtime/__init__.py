@@ -1,0 +1,5 @@
+"""Planning and running graphs."""
+
+from opruntime.runtime.session import Session
+
+__all__ = ["Session"]

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+import opruntime
+from tests.support import assert_differentiates, assert_matches_onnxruntime, normal, run
+
+MODES = ["constant", "reflect", "edge", "wrap"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "pads", "expected"),
+    [
+        ("reflect", [-3, 3], [4, 5, 4, 3, 2]),
+        ("wrap", [-1, 2], [2, 3, 4, 5, 2, 3]),
+        ("wrap", [7, 0], [4, 5, 1, 2, 3, 4, 5, 1, 2, 3, 4, 5]),
+        ("edge", [-6, 3], [5, 5]),
+        ("constant", [-7, 4], [0, 0]),
+    ],
+)
+def test_pads_that_crop_or_repeat(mode, pads, expected):
+    x = np.arange(1, 6, dtype=np.float32)[None]
+    assert run(lambda b, x: b.PadImage(x, pads=pads, mode=mode), x).tolist() == [expected]
+    assert_matches_onnxruntime(lambda b, x: b.PadImage(x, pads=pads, mode=mode), x)
+
+
+def test_the_fill_keeps_the_dtype():
+    y = run(lambda b, x: b.PadImage(x, pads=[1, 0], value=2**60 + 1), np.zeros((1, 1), np.int64))
+    assert y.tolist() == [[2**60 + 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "pads", "mode", "message"),
+    [
+        ([1, 1, 3], [3, 0], "reflect", "smaller than their axis"),
+        ([1, 1, 0], [1, 0], "edge", "at least one cell"),
+        ([1, 1, 3], [-2, -2], "constant", "crop more"),
+        ([1, 1, 3], [1, 1], "mirror", "must be one of"),
+        ([3], [1, 1], "constant", "has rank 3, not 1"),
+    ],
+)
+def test_impossible_pads_are_reported_at_the_call(shape, pads, mode, message):
+    b = opruntime.Builder()
+    with pytest.raises(opruntime.Error, match=message):
+        b.PadImage(b.input("x", np.float32, shape), pads=pads, mode=mode)
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("mode", MODES)
+def test_pad_image_gradient(mode, order):
+    def padded(b, x):
+        return b.PadImage(x, pads=[2, -1, 1, 2], mode=mode, order=order)
+
+    assert_differentiates(lambda b, x: padded(b, x) * padded(b, x), normal(2, 3, 4, 5))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_pad_gradient_with_pads_known_only_at_run_time(mode):
+    pads, axes = np.array([1, 0, 2, 1]), np.array([-1, 0])
+    assert_differentiates(lambda b, *inputs: b.Pad(*inputs, mode=mode), normal(3, 2, 4), pads, normal(), axes)
