@@ -9,6 +9,7 @@ from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Dim, Parameter, TensorType, Type, Value, dims, shapes
 from opruntime.ir.inference import MAX_RANK, symbolic_array
 from opruntime.ir.schema import INDICES
+from opruntime.kernels.precision import accumulator
 
 ORDER = Attribute("string", "NCHW", choices=("NCHW", "NHWC"))
 INPUT_SHAPE = Parameter("input_shape", INDICES)
@@ -63,6 +64,17 @@ def scalar(b: Builder, number: Any, like: Value) -> Value:
 
 def cast(b: Builder, x: Value, dtype: Any) -> Value:
     return x if x.dtype == dtype else b.Cast(x, to=np.dtype(dtype))
+
+
+def widen(b: Builder, x: Value) -> Value:
+    """x in the dtype in which its sums are kept: float32 for a narrow float."""
+    return cast(b, x, accumulator(x.dtype))
+
+
+def check_broadcasts(target: Sequence[Dim], source: Sequence[Dim]) -> None:
+    pairs = zip(reversed(target), reversed(source))
+    if len(target) > len(source) or any(dims.differ(small, 1) and dims.differ(small, big) for small, big in pairs):
+        raise Error(f"shape {shapes.describe(target)} does not broadcast to {shapes.describe(source)}")
 
 
 def shape_of(b: Builder, x: Value) -> Value:

@@ -1,14 +1,11 @@
 """Operators that steer gradients: stopping them, undoing a broadcast, and checking a seed."""
 
-from typing import Any
-
 import numpy as np
 
-from opruntime.errors import Error
-from opruntime.ir import Builder, NoGradient, Parameter, Schema, TensorType, Value, dims, register, shapes
+from opruntime.ir import Builder, NoGradient, Parameter, Schema, TensorType, Value, register, shapes
 from opruntime.ir.schema import INDICES, NUMBERS
 from opruntime.kernels.precision import widened
-from opruntime.ops.common import entries, same_type, shape_of
+from opruntime.ops.common import check_broadcasts, entries, same_type, shape_of
 
 register(
     "StopGradient",
@@ -20,23 +17,17 @@ register(
 )
 
 
-def _check_broadcasts(target: Any, source: Any) -> None:
-    pairs = zip(reversed(target), reversed(source))
-    if len(target) > len(source) or any(dims.differ(small, 1) and dims.differ(small, big) for small, big in pairs):
-        raise Error(f"shape {shapes.describe(target)} does not broadcast to {shapes.describe(source)}")
-
-
 def _infer_sum_to_shape(x: Value, shape: Value) -> TensorType:
     target = entries(shape)
     if target is not None and x.has_rank:
-        _check_broadcasts(target, x.dims)
+        check_broadcasts(target, x.dims)
     return TensorType(x.dtype, target)
 
 
 @widened
 def _sum_to_shape(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
     target = tuple(shape.tolist())
-    _check_broadcasts(target, x.shape)
+    check_broadcasts(target, x.shape)
     aligned = (1,) * (x.ndim - len(target)) + target
     axes = tuple(axis for axis in range(x.ndim) if aligned[axis] != x.shape[axis])
     return (x.sum(axes, x.dtype, keepdims=True) if axes else x).reshape(target)
