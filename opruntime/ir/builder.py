@@ -152,6 +152,14 @@ class Builder:
         self.nodes.append(node)
         return node.outputs
 
+    def all_outputs(self, node: Node) -> tuple[Value, ...]:
+        """Every output of one of this Builder's nodes, adding the optional ones that were not asked for."""
+        inferred = inference.output_types(self, node, len(node.op.schema.outputs))
+        for type_ in inferred[len(node.outputs) :]:
+            node.outputs += (self._new_value(type_, None, stem=node.op.name.lower()),)
+            node.outputs[-1].producer = node
+        return node.outputs
+
     def adopt(self, value: Any) -> Value:
         """The value as this Builder's own: a literal becomes a constant, and an outer value is captured."""
         if not isinstance(value, Value):
