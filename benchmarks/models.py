@@ -139,7 +139,9 @@ MAIN_MODELS = _by_name(
     Workload("vit", exported(pixel_values=_BATCH), normal("pixel_values", _IMAGE, (2, 3, 224, 224))),
     Workload("distilgpt2", exported(input_ids={0: "batch", 1: "sequence"}), gpt2_feeds),
     Workload("whisper", exported(input_features=_BATCH), normal("input_features", (1, 80, 3000), (2, 80, 3000))),
-    Workload("minilm_int8", downloaded(_MINILM, "onnx/model_quantized.onnx"), minilm_feeds),
+    # A last-bit difference can move an activation to the next of 256 levels, and later layers spread that. ONNX Runtime
+    # differs from itself by 3.3e-2 with its optimiser off, from OpenVINO by 4.7e-2, and from the float model by 6.8e-2.
+    Workload("minilm_int8", downloaded(_MINILM, "onnx/model_quantized.onnx"), minilm_feeds, tolerance=6e-2),
     Workload(
         "piper", downloaded("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), piper_feeds
     ),

@@ -1,6 +1,8 @@
 """PyTorch modules by workload name, and their export to ONNX."""
 
+from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -33,7 +35,7 @@ def export(
         tuple(torch.from_numpy(array) for array in feeds.values()),
         path,
         input_names=list(feeds),
-        output_names=list(module.output_names),
+        output_names=list(cast(Iterable[str], module.output_names)),
         dynamo=dynamo,
         external_data=False,
         verbose=False,
