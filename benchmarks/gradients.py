@@ -49,8 +49,8 @@ class TorchStep:
         from benchmarks.sources.export import torch_module
 
         self.torch = torch = runtimes.pytorch()
-        self.module: Any = torch_module(name).requires_grad_()
-        self.module.to(memory_format=torch.channels_last)
+        self.module = torch_module(name).requires_grad_()
+        self.module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # missing from its stubs
         self.parameters = dict(self.module.named_parameters())
         self.tensors = {key: torch.from_numpy(array) for key, array in feeds.items()}
         for key, tensor in self.tensors.items():
