@@ -1,0 +1,111 @@
+"""Gathers and scatters. Each works out flat row numbers, and then moves whole rows."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opruntime.errors import Error
+from opruntime.ir.types import is_integer
+from opruntime.kernels import memory
+from opruntime.kernels.pool import GRAIN, parallel_for
+from opruntime.kernels.precision import accumulator
+
+REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
+_UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
+_CELLS_IN_CACHE = 1 << 15
+
+
+def from_front(indices: np.ndarray, length: int) -> np.ndarray:
+    """The indices as int64 counted from the front, if all lie on an axis of this length."""
+    indices = indices.astype(np.int64, copy=False)
+    if indices.size == 0:
+        return indices
+    low, high = indices.min(), indices.max()
+    if low < -length or high >= length:
+        raise Error(f"index {high if high >= length else low} is out of range for an axis of size {length}")
+    return np.where(indices < 0, indices + length, indices) if low < 0 else indices
+
+
+def gather(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    indices = from_front(indices, x.shape[axis])
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if indices.ndim == 0:
+        return x[(*[slice(None)] * axis, int(indices), ...)]
+    shape = (*before, *indices.shape, *after)
+    memory.check_size(shape, x.dtype)
+    if not x.flags.c_contiguous or math.prod(shape) < GRAIN:  # `take` would first copy all of a strided x
+        return x.take(indices, axis) if x.flags.c_contiguous else x[(*[slice(None)] * axis, indices)]
+    table, rows = x.reshape(math.prod(before), x.shape[axis], -1), indices.ravel()
+    y = memory.empty((len(table), rows.size, table.shape[2]), x.dtype)
+    # The indices are checked already, and only the checking mode of `take` buffers its output.
+    if len(table) == 1:
+        parallel_for(rows.size, lambda some: table.take(rows[some], 1, y[:, some], "clip"), y.size)
+    else:
+        parallel_for(len(table), lambda some: table[some].take(rows, 1, y[some], "clip"), y.size)
+    return y.reshape(shape)
+
+
+def gather_gradient(dy: np.ndarray, indices: np.ndarray, shape: Sequence[int], axis: int) -> np.ndarray:
+    """Zeros of this shape, with each slice of dy added where Gather read it."""
+    outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    dx = memory.empty(shape, accumulator(dy.dtype)).reshape(outer * length, inner)
+    parallel_for(len(dx), lambda some: dx[some].view(np.uint8).fill(0), dx.size)
+    rows = (np.arange(outer)[:, None] * length + from_front(indices, length).ravel()).ravel()
+    _combine(np.add, dx, rows, dy.reshape(rows.size, inner))
+    return dx.reshape(shape).astype(dy.dtype, copy=False)
+
+
+def element_rows(shape: Sequence[int], indices: np.ndarray, axis: int) -> np.ndarray:
+    """The flat position, in a tensor of this shape, that each index of GatherElements or ScatterElements names."""
+    strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+    grids = np.indices(indices.shape, sparse=True)
+    offsets = sum(grid * stride for i, (grid, stride) in enumerate(zip(grids, strides)) if i != axis)
+    return from_front(indices, shape[axis]) * strides[axis] + offsets
+
+
+def tuple_rows(shape: Sequence[int], indices: np.ndarray, batch_dims: int = 0) -> np.ndarray:
+    """The position, among the flattened axes that they index, of each tuple of GatherND or ScatterND."""
+    batch = indices.shape[:batch_dims]
+    rows = np.arange(math.prod(batch)).reshape(batch + (1,) * (indices.ndim - 1 - batch_dims))
+    for component in range(indices.shape[-1]):
+        length = shape[batch_dims + component]
+        rows = rows * length + from_front(indices[..., component], length)
+    return np.broadcast_to(rows, indices.shape[:-1])
+
+
+def scatter(x: np.ndarray, indexed_axes: int, rows: np.ndarray, updates: np.ndarray, reduction: str) -> np.ndarray:
+    """A copy of x with updates at these positions among its first axes. With no reduction, the last update wins."""
+    y = memory.empty(x.shape, x.dtype if reduction == "none" else _working_dtype(x.dtype, reduction))
+    y[...] = x
+    table = y.reshape(math.prod(x.shape[:indexed_axes]), math.prod(x.shape[indexed_axes:]))
+    rows, updates = rows.ravel(), updates.reshape(rows.size, table.shape[1])
+    if reduction != "none":
+        _combine(_UFUNCS[reduction], table, rows, updates)
+    elif table.shape[1] == 1:
+        table.ravel().put(rows, updates)
+    else:
+        table[rows] = updates
+    if reduction == "mean":
+        counts = (np.bincount(rows, minlength=len(table)) + 1)[:, None].astype(y.dtype)
+        (np.floor_divide if is_integer(x.dtype) else np.divide)(table, counts, out=table)
+    return y.astype(x.dtype, copy=False)
+
+
+def _working_dtype(dtype: np.dtype, reduction: str) -> np.dtype:
+    """A mean fits its dtype even where the sum does not."""
+    if reduction != "mean":
+        return accumulator(dtype)
+    if is_integer(dtype):
+        return np.dtype(np.int64 if dtype.itemsize < 8 else object)
+    return np.dtype(np.float64)
+
+
+def _combine(ufunc: np.ufunc, table: np.ndarray, rows: np.ndarray, updates: np.ndarray) -> None:
+    """Fold each row of updates into its row of the table, in order. `ufunc.at` is fast only on single cells."""
+    width = table.shape[1]
+    columns, step = np.arange(width), max(1, _CELLS_IN_CACHE // max(width, 1))
+    for start in range(0, rows.size, step):
+        some = slice(start, start + step)
+        cells = rows[some] if width == 1 else (rows[some, None] * width + columns).ravel()
+        ufunc.at(table.ravel(), cells, updates[some].astype(table.dtype, copy=False).ravel())

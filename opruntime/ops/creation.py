@@ -1,0 +1,184 @@
+"""Operators that make a tensor from attributes, sizes or a few numbers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.errors import Error
+from opruntime.ir import Dim, Node, NoGradient, TensorType, Value, dims, proofs, register, types
+from opruntime.ir.builder import Builder
+from opruntime.ir.types import FLOAT32, FLOAT64, INT64, STRING
+from opruntime.kernels import memory
+from opruntime.kernels.precision import accumulator
+from opruntime.ops.common import cast, entries, shape_of
+
+_ONLY_SIZES = NoGradient("its output depends only on sizes", zero=True)
+
+
+# Constant
+
+_LITERAL_DTYPES = {"value_float": FLOAT32, "value_int": INT64, "value_string": STRING}
+
+
+def _constant(**attributes: Any) -> np.ndarray:
+    given = [name for name, value in attributes.items() if value is not None]
+    if len(given) != 1:
+        raise Error(f"it needs exactly one of the attributes {', '.join(sorted(attributes))}")
+    return np.asarray(attributes[given[0]], _LITERAL_DTYPES.get(given[0].removesuffix("s")))
+
+
+register(
+    "Constant",
+    kernel=_constant,
+    expand=lambda b, **attributes: b.constant(_constant(**attributes)),
+    gradient=NoGradient("it has no inputs", zero=True),
+)
+
+
+# Shape and Size
+
+register(
+    "Shape",
+    infer=lambda x, *, start, end: TensorType(INT64, [len(x.dims[start:end]) if x.has_rank else None]),
+    contents=lambda x, *, start, end: np.array(x.dims[start:end], object),
+    kernel=lambda x, *, start, end: np.array(x.shape[start:end], INT64),
+    gradient=_ONLY_SIZES,
+)
+
+register(
+    "Size",
+    infer=lambda x: TensorType(INT64, []),
+    contents=lambda x: np.array(dims.product(x.dims), object),
+    kernel=lambda x: np.array(x.size, INT64),
+    gradient=_ONLY_SIZES,
+)
+
+
+# ConstantOfShape
+
+
+def _fill(value: np.ndarray | None) -> np.ndarray:
+    if value is not None and value.size != 1:
+        raise Error(f"value must hold one element, not {value.size}")
+    return np.zeros((), FLOAT32) if value is None else value.reshape(())
+
+
+def _infer_constant_of_shape(shape: Value, *, value: np.ndarray | None) -> TensorType:
+    sizes = entries(shape)
+    return TensorType(_fill(value).dtype, sizes and [size if proofs.plausible(size) else None for size in sizes])
+
+
+def _constant_of_shape(shape: np.ndarray, *, value: np.ndarray | None) -> np.ndarray:
+    fill = _fill(value)
+    y = memory.empty(np.broadcast_shapes(shape.ravel().tolist()), fill.dtype)
+    y[...] = fill
+    return y
+
+
+def _export_constant_of_shape(b: Builder, shape: Value, *, value: np.ndarray | None) -> Value | None:
+    """ONNX wants the fill as a vector."""
+    return None if value is None or value.ndim == 1 else b.ConstantOfShape(shape, value=value.reshape(1))
+
+
+register(
+    "ConstantOfShape",
+    infer=_infer_constant_of_shape,
+    kernel=_constant_of_shape,
+    expand=lambda b, shape, *, value: b.Expand(_fill(value), shape),
+    export=_export_constant_of_shape,
+    gradient=_ONLY_SIZES,
+)
+
+
+# EyeLike
+
+
+def _check_matrix(shape: Sequence[Dim]) -> None:
+    if len(shape) != 2:
+        raise Error(f"the input must have rank 2, not {len(shape)}")
+
+
+def _infer_eye_like(x: Value, *, dtype: int | None, k: int) -> TensorType:
+    if x.has_rank:
+        _check_matrix(x.dims)
+    return TensorType(dtype or x.dtype, x.dims if x.has_rank else [None, None])
+
+
+def _eye_like(x: np.ndarray, *, dtype: int | None, k: int) -> np.ndarray:
+    _check_matrix(x.shape)
+    y = memory.zeros(x.shape, types.as_dtype(dtype or x.dtype))
+    np.fill_diagonal(y[:, k:] if k >= 0 else y[-k:], 1)
+    return y
+
+
+register("EyeLike", infer=_infer_eye_like, kernel=_eye_like, gradient=_ONLY_SIZES)
+
+
+# Range
+
+
+def _range_length(start: Any, limit: Any, delta: Any) -> Any:
+    if delta == 0:
+        raise Error("delta must not be 0")
+    if isinstance(delta, float):
+        return max(math.ceil((limit - start) / delta), 0)
+    span = limit - start if delta > 0 else start - limit
+    return proofs.floored(dims.ceil_divide(span, abs(delta)), 0)
+
+
+def _whole_number(value: Value) -> Dim | None:
+    """A scalar as a size. Exporters count through floats too, by casting a size."""
+    if value.items is not None:
+        (item,) = value.items
+        return item if not isinstance(item, float) else int(item) if item.is_integer() else None
+    if value.producer is None or value.producer.op.name != "Cast" or value.dtype not in (FLOAT32, FLOAT64):
+        return None
+    source = value.producer.operands[0]
+    number = _whole_number(source) if types.is_integer(source.dtype) else None
+    exact_up_to = 2 ** (np.finfo(value.dtype).nmant + 1)
+    exact = number is not None and proofs.at_least(exact_up_to, number) and proofs.at_least(number, -exact_up_to)
+    return number if exact else None
+
+
+def _infer_range(start: Value, limit: Value, delta: Value, *, stash_type: int) -> TensorType:
+    inputs = (start, limit, delta)
+    if any(value.has_rank and dims.differ(dims.product(value.dims), 1) for value in inputs):
+        raise Error("start, limit and delta must be scalars")
+    numbers = [_whole_number(value) if value.const is None else value.const.item() for value in inputs]
+    if any(value.const is None for value in inputs):
+        numbers = [_whole_number(value) for value in inputs]
+    known = None not in numbers and not isinstance(numbers[2], dims.Size)
+    return TensorType(start.dtype, [_range_length(*numbers) if known else None])
+
+
+def _range_contents(start: Value, limit: Value, delta: Value, *, stash_type: int) -> np.ndarray | None:
+    first, stop, step = map(_whole_number, (start, limit, delta))
+    if first is None or step is None:
+        return None
+    return np.array([first + i * step for i in range(_range_length(first, stop, step))], object)
+
+
+def _range(start: np.ndarray, limit: np.ndarray, delta: np.ndarray, *, stash_type: int) -> np.ndarray:
+    length = _range_length(start.item(), limit.item(), delta.item())
+    wide = start.dtype if accumulator(start.dtype) == start.dtype else types.as_dtype(stash_type)
+    memory.check_size([length], wide)
+    y = np.arange(length, dtype=wide if types.is_float(wide) else INT64)
+    y *= delta.astype(wide).reshape(())
+    y += start.astype(wide).reshape(())
+    return y.astype(start.dtype, copy=False)
+
+
+def _range_gradient(b: Builder, node: Node, dy: Value) -> tuple[Value | None, ...]:
+    start, _, delta = node.operands
+    wide = cast(b, dy, accumulator(dy.dtype))
+    steps = cast(b, b.Range(0, b.Size(dy), 1), wide.dtype)
+
+    def total(terms: Value, like: Value) -> Value:
+        return b.Reshape(cast(b, b.ReduceSum(terms), like.dtype), shape_of(b, like))
+
+    return total(wide, start), None, total(wide * steps, delta)
+
+
+register("Range", infer=_infer_range, contents=_range_contents, kernel=_range, gradient=_range_gradient)
