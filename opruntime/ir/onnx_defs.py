@@ -20,8 +20,10 @@ _KINDS = {"sparse_tensor": "tensor", "type_proto": "type"}
 
 
 def schema(name: str, domain: str) -> Schema:
-    """The newest signature of a standard operator."""
+    """The newest signature of a standard operator, or its last before it was deprecated."""
     definition = onnx.defs.get_schema(name, domain)
+    if definition.deprecated:
+        definition = onnx.defs.get_schema(name, definition.since_version - 1, domain)
 
     def parameter(formal: Any) -> Parameter:
         # ONNX writes a map's tensor values both with and without "tensor(...)", so maps are left to the shape rule.

@@ -56,6 +56,10 @@ class Operator:
     """(*arrays, **attributes) -> an array, or a tuple of them. It may return views, and never writes to an input.
     A graph attribute arrives as a function from its inputs to the list of its outputs."""
 
+    prepare: Callable[..., Callable[..., Any]] | None = None
+    """(**attributes) -> a kernel that takes only the arrays. A plan calls it once for each node, so that tables derived
+    from large attributes are not rebuilt on every run. A record that has it needs no `kernel`."""
+
     expand: Callable[..., Any] | None = None
     """(builder, *values, **attributes) -> the same outputs, built from simpler operators. It stands in for a missing
     shape rule, kernel or gradient, lets generated code fuse the parts, and exports an operator that ONNX lacks."""
@@ -76,6 +80,10 @@ class Operator:
 
     specialise: Callable[..., Mapping[str, Any]] | None = None
     """(*values, **attributes) -> the graph attributes, retyped for these inputs."""
+
+    def __post_init__(self) -> None:
+        if self.kernel is None and (prepare := self.prepare) is not None:
+            object.__setattr__(self, "kernel", lambda *arrays, **attributes: prepare(**attributes)(*arrays))
 
     @functools.cached_property
     def schema(self) -> Schema:
