@@ -1,0 +1,284 @@
+"""Resize and its adjoint. Every mode is separable, so each axis is one table of source cells and weights."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opruntime.errors import Error
+from opruntime.ir import shapes
+from opruntime.ir.dims import Dim
+from opruntime.ir.types import FLOAT32, FLOAT64, is_integer
+from opruntime.kernels import memory
+from opruntime.kernels.pool import parallel_for
+from opruntime.kernels.precision import accumulator
+
+_BLOCK = 1 << 16  # elements that go through all the passes together, so that they stay in cache
+_FINEST_EXACT_SCALE = 256  # scales in steps of 1/256 multiply in integers, which symbolic sizes can follow
+
+
+@dataclass(frozen=True)
+class Method:
+    """Resize's attributes that say how to interpolate."""
+
+    mode: str
+    coordinate_transformation_mode: str
+    nearest_mode: str
+    cubic_coeff_a: float
+    exclude_outside: int
+    antialias: int
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any]) -> "Method":
+        return cls(**{name: attributes[name] for name in cls.__annotations__})
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """What happens to one axis. `start` and `end` are the region of interest, as shares of the axis."""
+
+    axis: int
+    length: int
+    new_length: int
+    scale: float
+    start: float = 0.0
+    end: float = 1.0
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Output cell o is the sum over t of weights[o, t] * x[sources[o, t]], unless it is `outside` and gets the fill."""
+
+    sources: np.ndarray
+    """[outputs, taps], all within the axis."""
+    weights: np.ndarray | None
+    """[outputs, taps] in float64, or None where the one tap is copied."""
+    outside: np.ndarray
+    """The numbers of the output cells that read nothing."""
+
+
+def scaled_length(length: Dim, scale: float) -> Dim | None:
+    """floor(length * scale), or None for a symbolic length where float32 rounding decides it."""
+    if not 0 < scale < math.inf:
+        raise Error(f"scales must be positive and finite, not {scale}")
+    numerator, denominator = float(scale).as_integer_ratio()
+    if denominator <= _FINEST_EXACT_SCALE:
+        return length * numerator // denominator
+    return int(np.float32(length) * np.float32(scale)) if isinstance(length, int) else None
+
+
+def resized_axes(rank: int, axes: Sequence[int] | None, entries: int) -> Sequence[int]:
+    """The axes that the entries of `scales` or `sizes` stand for."""
+    listed = range(rank) if axes is None else shapes.axis_indices(axes, rank)
+    if entries != len(listed):
+        raise Error(f"scales or sizes needs an entry for each of {len(listed)} axes, but has {entries}")
+    return listed
+
+
+def stretches(
+    shape: Sequence[int],
+    roi: np.ndarray | None,
+    scales: np.ndarray | None,
+    sizes: np.ndarray | None,
+    attributes: Mapping[str, Any],
+) -> list[Stretch]:
+    """The axes that Resize changes. An empty input counts as one left out, as opset 11 writes it."""
+    given = [vector for vector in (scales, sizes) if vector is not None and vector.size]
+    if len(given) != 1:
+        raise Error("it needs exactly one of scales and sizes")
+    targets = given[0].ravel().tolist()
+    axes = resized_axes(len(shape), attributes["axes"], len(targets))
+    lengths = [shape[axis] for axis in axes]
+    if given[0] is scales:
+        factors, new_lengths = targets, list(map(scaled_length, lengths, targets))
+    else:
+        factors, new_lengths = fit(lengths, targets, attributes["keep_aspect_ratio_policy"])
+    region = [0.0] * len(axes) + [1.0] * len(axes)
+    if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize":
+        if roi is None or roi.size != len(region) or not np.isfinite(roi).all():
+            raise Error(f"tf_crop_and_resize needs a roi of {len(region)} finite numbers")
+        region = roi.ravel().tolist()
+    every = map(Stretch, axes, lengths, new_lengths, factors, region, region[len(axes) :])  # type: ignore[arg-type]
+    return [each for each in every if each != Stretch(each.axis, each.length, each.length, 1.0)]
+
+
+def fit(lengths: Sequence[int], sizes: Sequence[int], policy: str) -> tuple[list[float], list[Any]]:
+    """The scale and the new length of each axis, given the sizes asked for and an aspect-ratio policy."""
+    if any(size < 0 or (size > 0 and length == 0) for length, size in zip(lengths, sizes)):
+        raise Error(f"axes of lengths {lengths} cannot be resized to {sizes}")
+    factors = [size / length if length else 1.0 for length, size in zip(lengths, sizes)]
+    if policy == "stretch":
+        return factors, list(sizes)
+    common = min(factors) if policy == "not_larger" else max(factors)
+    return [common] * len(lengths), [int(common * length + 0.5) for length in lengths]
+
+
+def resized_shape(shape: Sequence[int], changes: Sequence[Stretch]) -> tuple[int, ...]:
+    new_lengths = {change.axis: change.new_length for change in changes}
+    return tuple(new_lengths.get(axis, length) for axis, length in enumerate(shape))
+
+
+def cubic_weight(distance: Any, a: float) -> tuple[Any, Any]:
+    """Keys' cubic filter at a distance of up to 1, and of between 1 and 2. It takes anything with arithmetic."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return near, (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+@functools.lru_cache(maxsize=64)
+def axis_taps(stretch: Stretch, method: Method) -> Taps:
+    """The table for one axis that is not empty. It is shared, so never write to it."""
+    memory.check_size([stretch.new_length], FLOAT64)
+    # Which cell is nearest, or outside, turns on rounding; float32 decides it as the frameworks do.
+    rounded = _positions(stretch, method.coordinate_transformation_mode, np.float32)
+    last = stretch.length - 1
+    crops = method.coordinate_transformation_mode == "tf_crop_and_resize"
+    outside = np.flatnonzero(crops & ((rounded < 0) | (rounded > last)))
+    if method.mode == "nearest":
+        nearest = _ROUNDINGS[method.nearest_mode](rounded.astype(FLOAT64))
+        return Taps(nearest.clip(0, last).astype(np.intp)[:, None], None, outside)
+
+    positions = _positions(stretch, method.coordinate_transformation_mode, np.float64)
+    positions[outside] = 0
+    narrowing = min(stretch.scale, 1.0) if method.antialias else 1.0
+    reach = math.ceil((1 if method.mode == "linear" else 2) / narrowing)
+    memory.check_size([stretch.new_length, 2 * reach], FLOAT64)
+    cells = np.floor(positions)[:, None] + np.arange(1 - reach, reach + 1)
+    distance = np.abs(cells - positions[:, None]) * narrowing
+    if method.mode == "linear":
+        weights = np.maximum(1 - distance, 0)
+    else:
+        weights = np.select([distance <= 1, distance < 2], cubic_weight(distance, method.cubic_coeff_a))
+    if method.exclude_outside:
+        weights[(cells < 0) | (cells > last)] = 0
+    if method.exclude_outside or method.antialias:
+        totals = weights.sum(axis=1, keepdims=True)
+        weights /= np.where(totals == 0, 1, totals)
+    return Taps(cells.clip(0, last).astype(np.intp), weights, outside)
+
+
+_ROUNDINGS: dict[str, Any] = {
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _positions(stretch: Stretch, transformation: str, real: Any) -> np.ndarray:
+    """Where each output cell lies on the input's axis."""
+    length, new_length, scale = stretch.length, stretch.new_length, real(stretch.scale)
+    cells = np.arange(new_length, dtype=real)
+    match transformation:
+        case "asymmetric":
+            return cells / scale
+        case "align_corners":
+            return cells * (length - 1) / max(new_length - 1, 1)
+        case "tf_half_pixel_for_nn":
+            return (cells + 0.5) / scale
+        case "tf_crop_and_resize":
+            start, end = real(stretch.start), real(stretch.end)
+            if new_length == 1:
+                return cells + 0.5 * (start + end) * (length - 1)
+            return start * (length - 1) + cells * (end - start) * (length - 1) / (new_length - 1)
+        case "pytorch_half_pixel" if new_length == 1:
+            return cells
+        case "half_pixel_symmetric":
+            return length / 2 * (1 - new_length / (scale * length)) + (cells + 0.5) / scale - 0.5
+    return (cells + 0.5) / scale - 0.5
+
+
+@functools.lru_cache(maxsize=64)
+def adjoint_taps(stretch: Stretch, method: Method) -> Taps:
+    """The transposed table: for each input cell, the output cells that read it."""
+    forward = axis_taps(stretch, method)
+    weights = np.ones(forward.sources.shape) if forward.weights is None else forward.weights.copy()
+    weights[forward.outside] = 0
+    readers, taps = np.nonzero(weights)
+    order = np.argsort(forward.sources[readers, taps], kind="stable")
+    readers, taps = readers[order], taps[order]
+    counts = np.bincount(forward.sources[readers, taps], minlength=stretch.length)
+    if not readers.size:
+        return Taps(np.zeros((stretch.length, 1), np.intp), None, np.arange(stretch.length))
+    memory.check_size([stretch.length, counts.max()], FLOAT64)
+    slots = np.arange(counts.max())
+    # A short row repeats its last reader at weight zero.
+    entries = np.minimum((counts.cumsum() - counts)[:, None] + slots, counts.cumsum()[:, None] - 1)
+    return Taps(
+        readers[entries], weights[readers, taps][entries] * (slots < counts[:, None]), np.flatnonzero(counts == 0)
+    )
+
+
+def resize(x: np.ndarray, changes: Sequence[Stretch], method: Method, fill: float) -> np.ndarray:
+    out = memory.empty(resized_shape(x.shape, changes), x.dtype)
+    if not changes or not out.size:
+        return out if changes else x
+    return _resample(x, {change.axis: axis_taps(change, method) for change in changes}, fill, out)
+
+
+def resize_gradient(dy: np.ndarray, shape: Sequence[int], changes: Sequence[Stretch], method: Method) -> np.ndarray:
+    shapes.same_shape(dy.shape, resized_shape(shape, changes), "dY's shape and the resized shape")
+    if not changes or not dy.size:
+        return memory.zeros(shape, dy.dtype) if changes else dy
+    tables = {change.axis: adjoint_taps(change, method) for change in changes}
+    return _resample(dy, tables, 0.0, memory.empty(shape, dy.dtype))
+
+
+def interpolation_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype in which weighted sums of this one are computed."""
+    if dtype.kind == "O":
+        raise Error("strings cannot be interpolated; use the nearest mode")
+    return np.promote_types(dtype, FLOAT32) if dtype.kind in "iub" else accumulator(dtype)
+
+
+def _resample(x: np.ndarray, tables: Mapping[int, Taps], fill: float, out: np.ndarray) -> np.ndarray:
+    copies = all(taps.weights is None for taps in tables.values())
+    dtype = x.dtype if copies else interpolation_dtype(x.dtype)
+    first = min(tables)
+    source, target = x.reshape(-1, *x.shape[first:]), out.reshape(-1, *out.shape[first:])
+    # Gathering along an inner axis is the dearest pass, so it comes when the block is smallest.
+    shrinking = sorted(axis for axis in tables if out.shape[axis] < x.shape[axis])
+    order = shrinking + sorted(tables.keys() - shrinking, reverse=True)
+
+    def resample_planes(part: slice) -> None:
+        block = source[part].astype(dtype, copy=False)
+        for axis in order:
+            direct = target[part] if axis == order[-1] and dtype == out.dtype else None
+            block = _apply(block, axis - first + 1, tables[axis], direct)
+        if dtype != out.dtype:
+            if is_integer(out.dtype):
+                block = np.rint(block).clip(np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
+            target[part] = block
+        for axis, taps in tables.items():
+            if taps.outside.size:
+                np.moveaxis(target[part], axis - first + 1, 0)[taps.outside] = np.array(fill).astype(out.dtype)
+
+    plane = max(source[0].size, target[0].size)
+    parallel_for(len(source), resample_planes, x.size + out.size, max(1, _BLOCK // plane))
+    return out
+
+
+def _apply(x: np.ndarray, axis: int, taps: Taps, out: np.ndarray | None) -> np.ndarray:
+    if taps.weights is None and axis == x.ndim - 1 and (factor := _repeats(taps, x.shape[axis])):
+        out = np.empty((*x.shape[:-1], len(taps.sources)), x.dtype) if out is None else out
+        for phase in range(factor):
+            out[..., phase::factor] = x
+        return out
+    out = x.take(taps.sources[:, 0], axis, out, mode="clip")
+    if taps.weights is not None:
+        weights = taps.weights.T.astype(x.dtype, order="C").reshape(-1, out.shape[axis], *[1] * (x.ndim - axis - 1))
+        out *= weights[0]
+        term = np.empty_like(out)
+        for sources, weight in zip(taps.sources.T[1:], weights[1:]):
+            x.take(sources, axis, term, mode="clip")
+            term *= weight
+            out += term
+    return out
+
+
+def _repeats(taps: Taps, length: int) -> int | None:
+    """The small whole factor by which the table repeats each cell, if that is all it does."""
+    factor = len(taps.sources) // length
+    return factor if 1 <= factor <= 4 and np.array_equal(taps.sources[:, 0], np.arange(length).repeat(factor)) else None

@@ -1,0 +1,180 @@
+"""Resize and its adjoint."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.errors import Error
+from opruntime.ir import Attribute, Builder, Dim, Node, Parameter, Schema, TensorType, Value, dims, register, shapes
+from opruntime.ir.schema import FLOATS, INDICES, tensors
+from opruntime.kernels import resampling
+from opruntime.kernels.resampling import Method
+from opruntime.ops.common import INPUT_SHAPE, cast, entries, int_vector, shape_of, type_from_shape
+
+_TRANSFORMATIONS = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_crop_and_resize",
+    "tf_half_pixel_for_nn",  # only opset 11 has it
+)
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_ATTRIBUTES = {
+    "mode": Attribute("string", "nearest", choices=("nearest", "linear", "cubic")),
+    "coordinate_transformation_mode": Attribute("string", "half_pixel", choices=_TRANSFORMATIONS),
+    "nearest_mode": Attribute("string", "round_prefer_floor", choices=_ROUNDINGS),
+    "keep_aspect_ratio_policy": Attribute("string", "stretch", choices=("stretch", "not_larger", "not_smaller")),
+    "cubic_coeff_a": Attribute("float", -0.75),
+    "exclude_outside": Attribute("int", 0),
+    "antialias": Attribute("int", 0),
+    "axes": Attribute("ints"),
+}
+
+
+def _present(vector: Value | None) -> Value | None:
+    """Opset 11 writes an empty tensor for an input that is left out."""
+    return None if vector is None or (vector.has_rank and 0 in vector.dims) else vector
+
+
+def _resized_dims(
+    shape: Sequence[Dim], scales: Value | None, sizes: Value | None, attributes: Mapping[str, Any]
+) -> list[Dim | None]:
+    scales, sizes = _present(scales), _present(sizes)
+    target = sizes or scales
+    if target is None or (scales and sizes and entries(sizes) and entries(scales)):
+        raise Error("it needs exactly one of scales and sizes")
+    wanted = None if scales and sizes else entries(target)
+    count = len(attributes["axes"] or shape) if wanted is None else len(wanted)
+    axes = resampling.resized_axes(len(shape), attributes["axes"], count)
+    lengths = [shape[axis] for axis in axes]
+    new_lengths: Sequence[Dim | None] = [None] * count
+    if wanted is not None and target is scales:
+        if target.const is not None:
+            new_lengths = list(map(resampling.scaled_length, lengths, target.const.ravel().tolist()))
+    elif wanted is not None and attributes["keep_aspect_ratio_policy"] == "stretch":
+        new_lengths = wanted
+    elif wanted is not None and all(isinstance(size, int) for size in (*lengths, *wanted)):
+        _, new_lengths = resampling.fit(lengths, wanted, attributes["keep_aspect_ratio_policy"])  # type: ignore[arg-type]
+    changed = dict(zip(axes, new_lengths))
+    return [changed.get(axis, size) for axis, size in enumerate(shape)]
+
+
+def _infer_resize(x: Value, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any) -> TensorType:
+    if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize" and _present(roi) is None:
+        raise Error("tf_crop_and_resize needs a roi")
+    return TensorType(x.dtype, _resized_dims(x.dims, scales, sizes, attributes))
+
+
+def _resize(x: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any) -> np.ndarray:
+    changes = resampling.stretches(x.shape, roi, scales, sizes, attributes)
+    return resampling.resize(x, changes, Method.of(attributes), attributes["extrapolation_value"])
+
+
+def _resize_gradient(b: Builder, node: Node, dy: Value) -> Value:
+    attributes = {name: node.attrs[name] for name in _ATTRIBUTES}
+    return b.ResizeGradient(dy, shape_of(b, node.operands[0]), *node.inputs[1:], **attributes)
+
+
+def _export_resize(b: Builder, x: Value, roi: Any = None, scales: Any = None, sizes: Any = None, **attrs: Any) -> Any:
+    """Later opsets want unused inputs left out, and dropped the transformation that lies half a cell further on."""
+    shifted = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}.get(attrs["nearest_mode"])
+    if (attrs["coordinate_transformation_mode"], attrs["mode"]) == ("tf_half_pixel_for_nn", "nearest") and shifted:
+        attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode=shifted)
+    elif all(vector is _present(vector) for vector in (roi, scales, sizes)):
+        return None
+    return b.Resize(x, _present(roi), _present(scales), _present(sizes), **attrs)
+
+
+register(
+    "Resize",
+    attributes=_ATTRIBUTES,
+    infer=_infer_resize,
+    kernel=_resize,
+    gradient=_resize_gradient,
+    export=_export_resize,
+)
+
+
+def _infer_adjoint(
+    dy: Value, shape: Value, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any
+) -> TensorType:
+    result = type_from_shape(dy, shape)
+    if result.dims is not None and dy.has_rank:
+        expected = [dims.unknown() if n is None else n for n in _resized_dims(result.dims, scales, sizes, attributes)]
+        if len(expected) != dy.rank or any(map(dims.differ, expected, dy.dims)):
+            raise Error(f"dY must have the resized shape, {shapes.describe(expected)}")
+    return result
+
+
+def _adjoint(
+    dy: np.ndarray, shape: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any
+) -> np.ndarray:
+    changes = resampling.stretches(shape.tolist(), roi, scales, sizes, attributes)
+    return resampling.resize_gradient(dy, shape.tolist(), changes, Method.of(attributes))
+
+
+def _export_adjoint(
+    b: Builder, dy: Value, shape: Value, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any
+) -> Value:
+    """Resizing an identity matrix gives one axis's linear map, and a product with that is the axis's adjoint."""
+    scales, sizes = None if _present(sizes) else scales, _present(sizes)
+    roi = roi if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize" else None
+    listed = attributes.pop("axes")
+    axes = range(dy.rank) if listed is None else shapes.axis_indices(listed, dy.rank)
+    lengths = b.Gather(shape, list(axes))
+    keeps_ratio = sizes is not None and attributes["keep_aspect_ratio_policy"] != "stretch"
+    dx = dy
+    for entry, axis in enumerate(axes):
+        length, scale, size = (vector and vector[entry : entry + 1] for vector in (lengths, scales, sizes))
+        start, end = (0.0, 1.0) if roi is None else (roi[entry : entry + 1], roi[len(axes) :][entry : entry + 1])
+        whole = roi is None or (start.items, end.items) == ((0,), (1,))  # type: ignore[union-attr]
+        same = scale.items == (1,) if scale else size.items is not None and size.items == length.items
+        if whole and same and not keeps_ratio:
+            continue
+        cells = b.Range(0, b.Squeeze(length, [0]), 1)
+        identity = cast(b, b.Equal(b.Unsqueeze(cells, [1]), cells), np.float32)
+        region = roi and b.Concat(start, np.zeros(1, roi.dtype), end, np.ones(1, roi.dtype), axis=0)
+        if keeps_ratio:
+            matrix = _map_at_common_scale(b, identity, region, entry, lengths, sizes, attributes)
+        else:
+            factors = scale and b.Concat(scale, [1.0], axis=0)
+            matrix = b.Resize(identity, region, factors, size and int_vector(b, [size, length]), **attributes)
+        others = [other for other in range(dy.rank) if other != axis]
+        product = b.Transpose(dx, perm=[*others, axis]) @ cast(b, matrix, dy.dtype)
+        dx = b.Transpose(product, perm=np.argsort([*others, axis]))
+    return b.Reshape(dx, shape, allowzero=1)
+
+
+def _map_at_common_scale(
+    b: Builder, identity: Value, region: Any, entry: int, lengths: Value, sizes: Value, attributes: Mapping[str, Any]
+) -> Value:
+    """Under an aspect-ratio policy one axis sets the scale of all, so a copy of that axis is resized alongside."""
+    choose = b.ArgMin if attributes["keep_aspect_ratio_policy"] == "not_larger" else b.ArgMax
+    leader = choose(cast(b, sizes, np.float32) / cast(b, lengths, np.float32))
+    probe = b.Expand(b.Unsqueeze(identity, [0, 3]), b.Gather(lengths, leader))
+    resized = b.Resize(probe, region, None, b.Gather(sizes, int_vector(b, [entry, leader])), axes=[2, 3], **attributes)
+    return b.Transpose(resized[0, :, :, 0])
+
+
+register(
+    "ResizeGradient",
+    Schema(
+        "The adjoint of Resize: shares each cell of dY among the cells that it was interpolated from.",
+        inputs=(
+            Parameter("dY", FLOATS | tensors("complex64", "complex128")),
+            INPUT_SHAPE,
+            Parameter("roi", FLOATS, arity="optional"),
+            Parameter("scales", tensors("float"), arity="optional"),
+            Parameter("sizes", INDICES, arity="optional"),
+        ),
+        outputs=(Parameter("dX"),),
+        attributes=_ATTRIBUTES,
+    ),
+    infer=_infer_adjoint,
+    kernel=_adjoint,
+    gradient=lambda b, node, dx: b.Resize(dx, *node.inputs[2:], **node.attrs),
+    export=_export_adjoint,
+)
