@@ -35,6 +35,8 @@ def _position(bound: Dim, length: Dim, low: int, high: Dim) -> Dim | None:
         return high if bound > 0 else low if high == length else proofs.capped(low, high)
     if bound == 0 and high == length:
         return 0
+    if bound == -1 and high != length:
+        return high
     far = isinstance(bound, int) and abs(bound) >= _FAR
     if proofs.at_least(bound, 0):
         return proofs.capped(high, bound) if far else proofs.capped(bound, high)
