@@ -14,7 +14,7 @@ import onnx
 
 from opruntime.errors import Error, did_you_mean
 from opruntime.ir import onnx_defs
-from opruntime.ir.schema import Attribute, Schema
+from opruntime.ir.schema import Attribute, Parameter, Schema
 
 OWN_DOMAIN = "opruntime"
 
@@ -46,6 +46,9 @@ class Operator:
     also_takes: frozenset[str] = frozenset()
     """Types that the first input, and those of its group, take beyond ONNX's."""
 
+    inputs: tuple[Parameter, ...] | None = None
+    """A standard operator's inputs, where they are not ONNX's: a node also takes what its subgraphs capture."""
+
     infer: Callable[..., Any] | None = None
     """(*values, **attributes) -> the type of each possible output. The default is `expand`'s, else ONNX's rule."""
 
@@ -75,6 +78,9 @@ class Operator:
     broadcasts: bool = False
     """Whether inputs broadcast, so that the sweep must sum each gradient back to its input's shape."""
 
+    quantised: bool = False
+    """Whether its integer and 8-bit float operands stand for real numbers, whose gradients are float32. See `codes`."""
+
     random: bool | Callable[..., bool] = False
     """Whether a node must run each time and on its own: never folded, and never merged with a twin."""
 
@@ -90,7 +96,7 @@ class Operator:
         if self.signature is not None:
             return self.signature
         standard = onnx_defs.schema(self.name, self.domain)
-        inputs = tuple(
+        inputs = self.inputs or tuple(
             dataclasses.replace(parameter, allowed=parameter.allowed | self.also_takes)
             if parameter.allowed is not None and parameter.group == standard.inputs[0].group
             else parameter

@@ -1,18 +1,16 @@
 """The reverse sweep. It lives beside the Builder because the gradient makers of If, Loop and Scan run it on bodies."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any
 
 from opruntime.errors import Error
 from opruntime.ir import types
 from opruntime.ir.builder import KERNEL_FAULTS, Builder
+from opruntime.ir.codes import carries_gradient, casts_codes, dependents, obstacle, takes_floats
 from opruntime.ir.graph import Node, Value
 from opruntime.ir.registry import NoGradient, as_tuple, keywords, takes_keyword
 
-
-def carries_gradient(value: Value) -> bool:
-    """Whether a gradient can flow through the value: floats and complex numbers, alone or in a container."""
-    dtype = types.innermost(value.type).dtype
-    return types.is_float(dtype) or dtype.kind == "c"
+__all__ = ["backpropagate", "carries_gradient", "through_stand_in"]
 
 
 def backpropagate(
@@ -22,30 +20,20 @@ def backpropagate(
 
     `nodes` are the forward nodes in order; they belong to `b` or to a Builder around it.
     """
-    active = _dependents(nodes, wrt)
+    active, codes = dependents(nodes, wrt)
     gradients: dict[Value, Value] = {}
     outer_name, outer_gradient, b.makes_gradient = b.node_name, b.makes_gradient, True
     for value, seed in seeds:
-        _accumulate(b, gradients, value, seed)
+        _accumulate(b, gradients, value, _cast(b, seed, types.FLOAT32) if value in codes else seed)
     for node in reversed(nodes):
         wanted = [value in active for value in node.inputs]
         if any(wanted) and any(value in gradients for value in node.outputs):
             b.node_name = node.name and f"{node.name}_grad"
-            for value, share in zip(node.inputs, _input_gradients(b, node, gradients, wanted)):
+            for value, share in zip(node.inputs, _input_gradients(b, node, gradients, wanted, codes)):
                 if value is not None and share is not None:
                     _accumulate(b, gradients, value, share)
     b.node_name, b.makes_gradient = outer_name, outer_gradient
     return [gradients.get(value) for value in wrt]
-
-
-def _dependents(nodes: Sequence[Node], sources: Iterable[Value]) -> set[Value]:
-    """The values that change smoothly with the sources."""
-    active = set(sources)
-    for node in nodes:
-        blocks = isinstance(node.op.gradient, NoGradient) and node.op.gradient.zero
-        if not blocks and not active.isdisjoint(node.inputs):
-            active.update(value for value in node.outputs if carries_gradient(value))
-    return active
 
 
 def _accumulate(b: Builder, gradients: dict[Value, Value], value: Value, share: Value) -> None:
@@ -58,13 +46,17 @@ def _accumulate(b: Builder, gradients: dict[Value, Value], value: Value, share: 
 
 
 def _input_gradients(
-    b: Builder, node: Node, gradients: Mapping[Value, Value], wanted: Sequence[bool]
+    b: Builder, node: Node, gradients: Mapping[Value, Value], wanted: Sequence[bool], codes: Set[Value]
 ) -> list[Value | None]:
-    maker = node.op.gradient
-    if isinstance(maker, NoGradient) and maker.zero:
+    maker, reason = node.op.gradient, obstacle(node, codes)
+    if isinstance(maker, NoGradient) and maker.zero and reason is None:
         return []
     incoming = [gradients.get(value) for value in node.outputs]
     try:
+        if reason is not None:
+            raise Error(reason)
+        if node.op.quantised or not codes.isdisjoint(node.inputs):
+            return _through_codes(b, node, incoming, wanted, codes)
         if callable(maker):
             shares = _call_maker(b, node, incoming, wanted)
         elif maker is None and node.op.expand is not None:
@@ -94,14 +86,53 @@ def _through_expansion(
     b: Builder, node: Node, incoming: Sequence[Value | None], wanted: Sequence[bool]
 ) -> list[Value | None]:
     """Build the node's parts and sweep them. A plan later merges them with the forward pass's own."""
-    expand, first = node.op.expand, len(b.nodes)
+    expand = node.op.expand
     assert expand is not None
-    # One stand-in for each position, so that a value given twice does not get both shares twice.
-    inputs = [b.Identity(value) if want else value and b.adopt(value) for value, want in zip(node.inputs, wanted)]
-    outputs = as_tuple(expand(b, *inputs, **keywords(expand, node.attrs, len(node.outputs))))
-    seeds = [(output, dy) for output, dy in zip(outputs, incoming) if dy is not None]
-    found = iter(backpropagate(b, b.nodes[first:], seeds, [x for x, want in zip(inputs, wanted) if x and want]))
+    attributes = keywords(expand, node.attrs, len(node.outputs))
+    return through_stand_in(b, lambda *inputs: expand(b, *inputs, **attributes), node.inputs, incoming, wanted)
+
+
+def through_stand_in(
+    b: Builder,
+    build: Callable[..., Any],
+    inputs: Sequence[Value | None],
+    incoming: Sequence[Value | None],
+    wanted: Sequence[bool],
+) -> list[Value | None]:
+    """The gradients of the wanted inputs, had `build(*inputs)` made the outputs whose gradients are `incoming`."""
+    first = len(b.nodes)
+    # One copy for each position, so that a value given twice does not get both shares twice.
+    copies = [b.Identity(value) if want else value and b.adopt(value) for value, want in zip(inputs, wanted)]
+    seeds = [(output, dy) for output, dy in zip(as_tuple(build(*copies)), incoming) if dy is not None]
+    found = iter(backpropagate(b, b.nodes[first:], seeds, [x for x, want in zip(copies, wanted) if x and want]))
     return [next(found) if want else None for want in wanted]
+
+
+def _through_codes(
+    b: Builder, node: Node, incoming: list[Value | None], wanted: Sequence[bool], codes: Set[Value]
+) -> list[Value | None]:
+    """An operator that knows nothing of codes is differentiated as if it had run on their float32 values."""
+    if node.op.quantised:
+        shares = _call_maker(b, node, incoming, wanted)
+    elif casts_codes(node, codes):
+        shares = [incoming[0]]
+    else:
+        dtypes = {value.dtype for value in node.operands if value in codes}
+        inputs = [
+            _cast(b, x, types.FLOAT32) if x and x.dtype in dtypes and takes_floats(node, position) else x
+            for position, x in enumerate(node.inputs)
+        ]
+        shares = through_stand_in(
+            b, lambda *floats: b.add_node(node.op, floats, node.attrs, len(node.outputs)), inputs, incoming, wanted
+        )
+    return [
+        _cast(b, share, types.FLOAT32 if x in codes else x.dtype) if x and share and want else None
+        for x, share, want in zip(node.inputs, shares, wanted)
+    ]
+
+
+def _cast(b: Builder, x: Value, dtype: Any) -> Value:
+    return x if x.dtype == dtype else b.Cast(x, to=dtype)
 
 
 def _unbroadcast(b: Builder, node: Node, x: Value | None, share: Value | None) -> Value | None:
