@@ -1,0 +1,100 @@
+"""Loop's gradient: one Loop records the carried values of each iteration, and a second visits them in reverse."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opruntime.ir import Builder, Graph, Node, TensorType, Value
+from opruntime.ir.registry import as_tuple
+from opruntime.ops.control.bodies import close, declare, split_at
+from opruntime.ops.control.containers import add_gradients, empty_sequence, loop_body, shaped_like, zero_gradient
+from opruntime.ops.control.pullback import by_position, call, inputs_read, pullback, trace
+
+
+@dataclass(frozen=True)
+class _Tape:
+    """A forward run: its trip count, and what each iteration received, by position among the body's inputs."""
+
+    trips: Value
+    stacked: dict[int, Value]
+    listed: dict[int, Value]
+    """Sequences, for the tensors whose shape may change."""
+
+
+def loop_gradient(b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+    body: Graph = node.attrs["body"]
+    carried = _carried_positions(node)
+    seeds = [None, *dys]  # by position among the body's outputs
+    flow = trace(body, wanted, seeds, {position - 1: position for position in carried})
+    if not flow.inputs or not flow.outputs:
+        return [None] * len(node.inputs)
+    step = pullback(body, flow.outputs, flow.inputs)
+    needed = [position for position in carried if position in inputs_read(step)]
+    tape = _record(b, node, needed)
+
+    primals = [_present(node.inputs[position]) for position in flow.inputs]
+    starts = [seeds[position] or zero_gradient(b, node.outputs[position - 1]) for position in flow.carried_outputs]
+    starts += [zero_gradient(b, x) for x in primals[len(starts) :]]
+    last = b.Sub(tape.trips, 1)
+
+    backward, turn, condition = loop_body(b)
+    passed, totals = split_at([declare(backward, start.type) for start in starts], len(flow.carried_inputs))
+    iteration = backward.Sub(last, turn)
+    row_seeds = [backward.Gather(seeds[position], iteration) for position in flow.other_outputs]
+    gradients = call(backward, step, [*_recall(backward, node, tape, needed, iteration), *passed, *row_seeds])
+    passed_on, shares = split_at(gradients, len(passed))
+    totals = [add_gradients(backward, total, share) for total, share in zip(totals, shares)]
+    results = as_tuple(b.Loop(tape.trips, True, *starts, body=close(backward, [condition, *passed_on, *totals])))
+    return by_position(len(node.inputs), flow.inputs, [shaped_like(b, *pair) for pair in zip(results, primals)])
+
+
+def _carried_positions(node: Node) -> range:
+    return range(2, len(node.attrs["body"].inputs) - node.attrs["captures"])
+
+
+def _present(value: Value | None) -> Value:
+    assert value is not None
+    return value
+
+
+def _controls(b: Builder, node: Node, iteration: Value) -> list[Value]:
+    """The body's first two inputs, in the ranks that it declares."""
+    number_rank, condition_rank = node.attrs["control_ranks"]
+    return [b.Unsqueeze(iteration, [0]) if number_rank else iteration, b.constant(np.ones([1] * condition_rank, bool))]
+
+
+def _record(b: Builder, node: Node, needed: Sequence[int]) -> _Tape:
+    body: Graph = node.attrs["body"]
+    carried = _carried_positions(node)
+    initial = {position: _present(node.inputs[position]) for position in carried}
+    tensors = [position for position in needed if isinstance(body.inputs[position].type, TensorType)]
+    stacked = [p for p in tensors if body.inputs[p].has_rank and body.inputs[p].type == initial[p].type]
+    listed = [position for position in tensors if position not in stacked]
+    starts = [b.constant(np.int64(0)), *(empty_sequence(b, initial[position]) for position in listed)]
+
+    forward, iteration, _ = loop_body(b)
+    states = {position: declare(forward, body.inputs[position].type) for position in carried}
+    count, *lists = [declare(forward, start.type, "tape") for start in starts]
+    outputs = call(
+        forward, body, [*_controls(forward, node, iteration), *states.values(), *node.inputs[carried.stop :]]
+    )
+    lists = [forward.SequenceInsert(items, states[position]) for items, position in zip(lists, listed)]
+    proceed = outputs[0] if outputs[0].has_rank and outputs[0].rank == 0 else forward.Squeeze(outputs[0])
+    recorder = close(forward, [proceed, *outputs[1 : 1 + len(states)], count + 1, *lists, *map(states.get, stacked)])  # type: ignore[list-item]
+
+    results = as_tuple(b.Loop(node.input(0), node.input(1), *initial.values(), *starts, body=recorder))
+    trips, *tapes = results[len(states) :]
+    return _Tape(trips, stacked=dict(zip(stacked, tapes[len(listed) :])), listed=dict(zip(listed, tapes)))
+
+
+def _recall(b: Builder, node: Node, tape: _Tape, needed: Sequence[int], iteration: Value) -> list[Value | None]:
+    """The body's inputs in one iteration, with None for the carried values that are not needed."""
+    carried = _carried_positions(node)
+    states = {position: b.Gather(rows, iteration) for position, rows in tape.stacked.items()}
+    states |= {position: b.SequenceAt(items, iteration) for position, items in tape.listed.items()}
+    if containers := [position for position in needed if position not in states]:
+        # ONNX has no sequence of containers to record these in, so run the loop again as far as this iteration.
+        replayed = b.apply(node.op, [iteration, True, *node.inputs[2:]], node.attrs)
+        states |= {position: replayed[position - 2] for position in containers}
+    return [*_controls(b, node, iteration), *map(states.get, carried), *node.inputs[carried.stop :]]
