@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opruntime.errors import Error
-from opruntime.ir import dims
+from opruntime.ir import dims, shapes
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,16 @@ def spatial_axes(rank: int, spatial_rank: int, order: str) -> tuple[int, ...]:
     return tuple(range(first, first + spatial_rank))
 
 
+def channel_axis(rank: int, order: str) -> int:
+    """Where the channel axis lies in a batch of images."""
+    return rank - 1 if order == "NHWC" else 1
+
+
+def with_lengths(shape: Sequence[Any], axes: Sequence[int], lengths: Sequence[Any]) -> tuple[Any, ...]:
+    """The shape with new lengths on these neighbouring axes."""
+    return (*shape[: axes[0]], *lengths, *shape[axes[-1] + 1 :])
+
+
 def to_channels_first(rank: int) -> tuple[int, ...]:
     """The permutation from NHWC to NCHW."""
     return (0, rank - 1, *range(1, rank - 1))
@@ -65,6 +75,19 @@ def per_axis(
     return values
 
 
+def ceil_mode_end(span: int, stride: int, end: int) -> int:
+    """The end pad under which rounding down gives as many windows as `ceil_mode` does, whatever the axis's length.
+
+    `ceil_mode` rounds up, which is worth stride - 1 more cells, then drops one window if it starts past the input.
+    """
+    return max(end - 1, min(end + stride - 1, span - 1))
+
+
+def _check_auto_pad(auto_pad: str) -> None:
+    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise Error(f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER, not {auto_pad!r}")
+
+
 def windows(
     lengths: Sequence[Any],
     kernel_shape: Sequence[Any],
@@ -81,8 +104,7 @@ def windows(
     strides = per_axis("strides", strides, rank, 1, least=1)
     dilations = per_axis("dilations", dilations, rank, 1, least=1)
     pads = per_axis("pads", pads, 2 * rank, 0, least=0)
-    if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise Error(f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER, not {auto_pad!r}")
+    _check_auto_pad(auto_pad)
     result = []
     for axis, (length, size, stride, dilation) in enumerate(zip(lengths, kernel_shape, strides, dilations)):
         span = (size - 1) * dilation + 1
@@ -93,10 +115,7 @@ def windows(
             begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             end = total - begin
         elif ceil_mode and auto_pad != "VALID":
-            # Round up, then drop the last window if it starts past the input, in the end padding.
-            count = dims.ceil_divide(length + begin + end - span, stride) + 1
-            if not dims.at_least(span - end, stride):
-                count = dims.maximum(count - 1, dims.minimum(count, dims.ceil_divide(length + begin, stride)))
+            count = (length + begin + ceil_mode_end(span, stride, end) - span) // stride + 1
         else:
             count = (length + begin + end - span) // stride + 1
         if dims.below(count, 1):
@@ -106,3 +125,73 @@ def windows(
             )
         result.append(Window(length, size, stride, dilation, begin, end, count))
     return tuple(result)
+
+
+def transposed_windows(
+    lengths: Sequence[Any],
+    kernel_shape: Sequence[Any],
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    auto_pad: str = "NOTSET",
+    output_padding: Sequence[int] | None = None,
+    output_shape: Sequence[int] | None = None,
+    **_: Any,
+) -> tuple[Window, ...]:
+    """The windows of the convolution whose adjoint a ConvTranspose is, from that ConvTranspose's input lengths.
+
+    So `length` is its output's length and `count` its input's. `end` is negative where the output has a tail that no
+    window covers, and always equals `reach`.
+    """
+    rank = len(lengths)
+    kernel_shape = per_axis("kernel_shape", kernel_shape, rank, 1, least=1)
+    strides = per_axis("strides", strides, rank, 1, least=1)
+    dilations = per_axis("dilations", dilations, rank, 1, least=1)
+    pads = per_axis("pads", pads, 2 * rank, 0, least=0)
+    output_padding = per_axis("output_padding", output_padding, rank, 0, least=0)
+    if output_shape:  # some exporters put the batch and channel sizes first
+        output_shape = per_axis("output_shape", output_shape[2 * (len(output_shape) == rank + 2) :], rank, 0, least=1)
+    _check_auto_pad(auto_pad)
+    result = []
+    for axis, (count, size, stride, dilation) in enumerate(zip(lengths, kernel_shape, strides, dilations)):
+        covered = (count - 1) * stride + (size - 1) * dilation + 1
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[axis] if output_shape else count * stride
+            total = dims.maximum(0, covered + output_padding[axis] - length)
+            begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        else:
+            begin, end = (0, 0) if auto_pad == "VALID" else (pads[axis], pads[rank + axis])
+            length = covered + output_padding[axis] - begin - end
+        if dims.below(count, 1) or dims.below(length, 1):
+            raise Error(f"spatial axis {axis} has {count} cells and would get {length}; both must be at least 1")
+        result.append(Window(length, size, stride, dilation, begin, covered - begin - length, count))
+    return tuple(result)
+
+
+def pooling_windows(
+    shape: Sequence[Any], *, kernel_shape: Sequence[int], order: str, **attributes: Any
+) -> tuple[tuple[int, ...], tuple[Window, ...]]:
+    """The spatial axes of a pool's input, and the window on each."""
+    axes = spatial_axes(len(shape), len(kernel_shape), order)
+    return axes, windows([shape[axis] for axis in axes], kernel_shape, **attributes)
+
+
+def pooled_shape(shape: Sequence[Any], **attributes: Any) -> tuple[Any, ...]:
+    axes, found = pooling_windows(shape, **attributes)
+    return with_lengths(shape, axes, [window.count for window in found])
+
+
+def unfold_window(shape: Sequence[Any], dim: int, size: int, step: int) -> tuple[int, Window]:
+    """The axis that Unfold slides along, and its window. A 0-d tensor acts as one cell."""
+    axis = shapes.axis_index(dim, max(len(shape), 1))
+    length = shape[axis] if shape else 1
+    if step < 1:
+        raise Error(f"step must be at least 1, not {step}")
+    if size < 0 or dims.below(length, size):
+        raise Error(f"size must be between 0 and the {length} cells of axis {axis}, not {size}")
+    return axis, Window(length, size, step, 1, 0, 0, (length - size) // step + 1)
+
+
+def unfolded_shape(shape: Sequence[Any], dim: int, size: int, step: int) -> tuple[Any, ...]:
+    axis, window = unfold_window(shape, dim, size, step)
+    return (*with_lengths(shape, [axis], [window.count]), size) if shape else (size,)
