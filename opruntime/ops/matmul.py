@@ -1,4 +1,4 @@
-"""MatMul and Gemm."""
+"""MatMul, Gemm and GroupedMatMul."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -116,3 +116,43 @@ def _gemm_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) ->
 
 
 register("Gemm", infer=_infer_gemm, expand=_expand_gemm, gradient=_gemm_gradient, broadcasts=True)
+
+
+# GroupedMatMul
+
+
+def _grouped_shape(x: Any, weights: Any, groups: Any, bias: Any, transB: int) -> tuple[Dim, ...]:
+    if (len(x), len(weights), len(groups)) != (2, 3, 2):
+        raise Error("input, weights and group_indices must have ranks 2, 3 and 2")
+    inner, columns = weights[:0:-1] if transB else weights[1:]
+    shapes.same_size(x[1], inner, "the inner sizes")
+    if bias is not None:
+        shapes.same_shape(bias, (weights[0], columns), "the bias's shape and [groups, columns]")
+    return shapes.same_size(x[0], groups[0], "the rows of input and of group_indices"), groups[1], columns
+
+
+def _infer_grouped(x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int) -> TensorType:
+    return TensorType(x.dtype, _grouped_shape(x.dims, weights.dims, groups.dims, bias and bias.dims, transB))
+
+
+def _grouped(x: np.ndarray, weights: np.ndarray, groups: np.ndarray, bias: Any = None, *, transB: int) -> np.ndarray:
+    _grouped_shape(x.shape, weights.shape, groups.shape, None if bias is None else bias.shape, transB)
+    if np.any((groups < 0) | (groups >= len(weights))):
+        raise Error(f"group_indices must lie in [0, {len(weights)})")
+    return products.grouped_matmul(x, weights.swapaxes(1, 2) if transB else weights, groups, bias)
+
+
+def _grouped_gradient(b: Builder, node: Node, dy: Value) -> list[Value | None]:
+    """dy is routed to its groups, with zeros elsewhere, which leaves ordinary batched products."""
+    x, weights, groups = node.operands[:3]
+    every_group = b.Range(0, b.Shape(weights)[0], 1)
+    chosen = b.Equal(b.Unsqueeze(cast(b, groups, np.int64), [1]), b.Unsqueeze(every_group, [1]))
+    routed = b.Transpose(cast(b, chosen, dy.dtype) @ dy, perm=[1, 0, 2])
+    if node.attrs["transB"]:
+        dx, d_weights = routed @ weights, transposed(b, routed) @ x
+    else:
+        dx, d_weights = routed @ transposed(b, weights), transposed(b, x) @ routed
+    return [b.ReduceSum(dx, [0], keepdims=0), d_weights, None, b.ReduceSum(routed, [1], keepdims=0)]
+
+
+register("GroupedMatMul", infer=_infer_grouped, kernel=_grouped, gradient=_grouped_gradient)
