@@ -1,0 +1,1 @@
+"""RNN, GRU and LSTM. Their cells are in kernels/recurrent.py."""
