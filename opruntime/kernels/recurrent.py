@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM.
 
-Each cell is written once, in Python's operators and a few `Primitives`, so that it both runs on arrays and builds a graph.
+Each cell is written once, in Python's operators and a few `Primitives`, so it both runs on arrays and builds a graph.
 """
 
 import contextlib

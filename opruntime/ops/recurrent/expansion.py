@@ -117,7 +117,7 @@ def _scan(
     return y, finals
 
 
-# The primitives on values. Each adds to its operand's Builder, which is a Scan's body for anything that a step computes.
+# The primitives on values. Each adds to its operand's Builder, which inside a step is the Scan's body.
 
 
 def _split(x: Value, sizes: Sequence[int | Value]) -> Sequence[Value]:
