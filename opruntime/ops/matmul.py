@@ -21,7 +21,7 @@ def transposed(b: Builder, x: Value) -> Value:
 # MatMul
 
 
-def _product_shape(left: Sequence[Dim], right: Sequence[Dim]) -> tuple[Dim, ...]:
+def product_shape(left: Sequence[Dim], right: Sequence[Dim]) -> tuple[Dim, ...]:
     if not left or not right:
         raise Error("a matrix product takes no scalars")
     shapes.same_size(left[-1], right[-2 if len(right) > 1 else 0], "the inner sizes")
@@ -31,7 +31,7 @@ def _product_shape(left: Sequence[Dim], right: Sequence[Dim]) -> tuple[Dim, ...]
 
 def _matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     if not left.ndim or right.ndim < 2 or left.shape[-1] != right.shape[-2]:
-        _product_shape(left.shape, right.shape)
+        product_shape(left.shape, right.shape)
     return products.matmul(left, right)
 
 
@@ -59,7 +59,7 @@ def _matmul_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) 
 
 register(
     "MatMul",
-    infer=lambda left, right: TensorType(left.dtype, _product_shape(left.dims, right.dims)),
+    infer=lambda left, right: TensorType(left.dtype, product_shape(left.dims, right.dims)),
     kernel=_matmul,
     gradient=_matmul_gradient,
     broadcasts=True,
@@ -72,7 +72,7 @@ register(
 def _gemm_shape(left: Sequence[Dim], right: Sequence[Dim], bias: Sequence[Dim], attrs: Any) -> tuple[Dim, ...]:
     if len(left) != 2 or len(right) != 2:
         raise Error("A and B must be matrices")
-    shape = _product_shape(left[::-1] if attrs["transA"] else left, right[::-1] if attrs["transB"] else right)
+    shape = product_shape(left[::-1] if attrs["transA"] else left, right[::-1] if attrs["transB"] else right)
     if len(bias) > 2 or any(dims.differ(c, 1) and dims.differ(c, y) for c, y in zip(bias[::-1], shape[::-1])):
         raise Error(f"C must broadcast to the product's shape {shapes.describe(shape)}")
     return shape
