@@ -37,9 +37,9 @@ def convert(x: np.ndarray, dtype: Any, saturate: bool | int = True, round_mode: 
         return _convert_numbers(x, dtype, saturate, round_mode)
 
     def convert_part(part: np.ndarray, out: np.ndarray) -> None:
-        out[...] = part if _is_native(x.dtype) and _is_native(dtype) else _convert_numbers(part, dtype, *rules)
+        out[...] = part if is_plain else _convert_numbers(part, dtype, saturate, round_mode)
 
-    rules = saturate, round_mode
+    is_plain = _is_native(x.dtype) and _is_native(dtype)
     return elementwise.threaded(convert_part, dtype)(x)
 
 

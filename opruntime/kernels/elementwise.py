@@ -97,14 +97,24 @@ def _integer_power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
 
 
 def where(condition: np.ndarray, x: np.ndarray, y: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    return store(np.where(condition, x, y), out)
+    if out is None or out.dtype.hasobject or out.itemsize > 8:
+        return store(np.where(condition, x, y), out)
+    # Choosing by arithmetic on the bits has no branch to mispredict, which is most of np.where's time.
+    bits = np.dtype(f"u{out.itemsize}")
+    np.multiply(x.view(bits) ^ y.view(bits), condition, out=out.view(bits))
+    np.bitwise_xor(out.view(bits), y.view(bits), out=out.view(bits))
+    return out
 
 
 def clip(x: np.ndarray, low: np.ndarray, high: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    if x.dtype.kind in "fiu":
+        return x.clip(low, high, out)
     return np.minimum(np.maximum(x, low, out=out), high, out=out)
 
 
 def relu(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    if out is not None and x.dtype.kind == "f":
+        return x.clip(0, np.inf, out)  # faster than np.maximum against a scalar
     return np.maximum(x, x.dtype.type(0), out=out)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Builder, Dim, Node, Type, Value, assumptions, dims, register
+from opruntime.ir import Attribute, Builder, Dim, Node, Type, Value, dims, register
 from opruntime.ir.schema import NUMBERS
 from opruntime.kernels import elementwise
 from opruntime.kernels.elementwise import threaded
 from opruntime.ops.common import cast
-from opruntime.ops.elementwise import broadcast_type, in_float32, on_sizes, widen
+from opruntime.ops.elementwise import broadcast_type, in_float32, on_sizes, size_sign, widen
 
 Shares = list[Value | None]
 
@@ -51,22 +51,12 @@ _divide_floats, _divide_integers = threaded(np.divide), threaded(elementwise.div
 _remainders = threaded(np.remainder), threaded(np.fmod)
 
 
-def _sign(size: Dim) -> int | None:
-    """1 for a size that is not negative and -1 for one that is not positive, by proof or by a plan's bet."""
-    if dims.at_least(size, 0):
-        return 1
-    if dims.at_least(0, size):
-        return -1
-    bets = assumptions.current.get()
-    return 1 if bets is not None and bets.at_least(size, 0) else None
-
-
 def _truncated_quotient(a: Dim, b: Dim) -> Dim | None:
     if b == 0:
         return None
     if isinstance(b, int) and (exact := dims.exact_quotient(a, b)) is not None:
         return exact
-    if (a_sign := _sign(a)) is None or (b_sign := _sign(b)) is None:
+    if (a_sign := size_sign(a)) is None or (b_sign := size_sign(b)) is None:
         return None
     return (a * a_sign) // (b * b_sign) * (a_sign * b_sign)
 

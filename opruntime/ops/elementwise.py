@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir import Builder, Node, NoGradient, TensorType, Value, shapes
+from opruntime.ir import Builder, Dim, Node, NoGradient, TensorType, Value, assumptions, dims, shapes
 from opruntime.ir.inference import symbolic_array
 from opruntime.kernels.precision import accumulator
 from opruntime.ops.common import cast
@@ -36,6 +36,16 @@ def on_sizes(rule: Callable[..., Any]) -> Callable[..., np.ndarray | None]:
         return None if any(result is None for result in results) else np.array(results, object)
 
     return contents
+
+
+def size_sign(size: Dim) -> int | None:
+    """1 for a size that is not negative and -1 for one that is not positive, by proof or by a plan's bet."""
+    if dims.at_least(size, 0):
+        return 1
+    if dims.at_least(0, size):
+        return -1
+    bets = assumptions.current.get()
+    return 1 if bets is not None and bets.at_least(size, 0) else None
 
 
 def unary_gradient(rule: Callable[..., Value]) -> Callable[[Builder, Node, Value], Value]:

@@ -10,7 +10,7 @@ from opruntime.ir import Attribute, Builder, Dim, Node, Value, dims, register
 from opruntime.ir.types import BOOL
 from opruntime.kernels import elementwise
 from opruntime.kernels.elementwise import threaded
-from opruntime.ops.elementwise import DISCRETE, broadcast_type, on_sizes
+from opruntime.ops.elementwise import DISCRETE, broadcast_type, on_sizes, size_sign
 
 
 def _predicate(name: str, ufunc: np.ufunc, size_rule: Callable[..., Any] | None = None) -> None:
@@ -18,16 +18,20 @@ def _predicate(name: str, ufunc: np.ufunc, size_rule: Callable[..., Any] | None 
     register(name, infer=broadcast_type(BOOL), kernel=threaded(ufunc, BOOL), contents=contents, gradient=DISCRETE)
 
 
-def sizes_equal(a: Dim, b: Dim) -> bool | None:
+def _sizes_equal(a: Dim, b: Dim) -> bool | None:
     """Whether a == b, or None where that depends on the symbols."""
-    return True if a == b else False if dims.differ(a, b) else None
+    if a == b or dims.differ(a, b):
+        return a == b
+    # Exporters compare shapes with -1, and the formula for a size, such as a window's, need not show its sign.
+    is_apart = any(dims.below(marker, 0) and size_sign(size) == 1 for marker, size in ((a, b), (b, a)))
+    return False if is_apart else None
 
 
 def _size_less(a: Dim, b: Dim) -> bool | None:
     return True if dims.below(a, b) else False if dims.at_least(a, b) else None
 
 
-_predicate("Equal", np.equal, sizes_equal)
+_predicate("Equal", np.equal, _sizes_equal)
 _predicate("Less", np.less, _size_less)
 _predicate("Greater", np.greater, lambda a, b: _size_less(b, a))
 _predicate("LessOrEqual", np.less_equal, lambda a, b: _size_less(a, b + 1))

@@ -127,6 +127,7 @@ def test_a_plan_bets_that_a_dividend_is_not_negative():
     with bets.active():
         shape = b.Shape(b.input("x", np.float32, ["n"]))
         assert b.Equal(shape, 3).items is None
+        assert b.Equal(shape - 7, -1).items == (False,)
         assert ((shape - 7) / 2).items == ((N - 7) // 2,)
     assert list(bets.guards) == [assumptions.Guard(N - 7, exact=False)]
 
