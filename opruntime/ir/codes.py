@@ -45,8 +45,9 @@ def obstacle(node: Node, codes: Set[Value]) -> str | None:
         return None
     if node.subgraphs or not all(isinstance(value.type, types.TensorType) for value in node.operands + node.outputs):
         return "quantised values cannot be followed into a subgraph or a container; dequantise them first"
+    opaque = node.is_random or node.op.name == "BitCast"  # neither can be run again on floats to the same effect
     for position, value in enumerate(node.inputs):
-        if value is not None and value in codes and (node.is_random or not takes_floats(node, position)):
+        if value is not None and value in codes and (opaque or not takes_floats(node, position)):
             return f"it does not treat the quantised {value.name!r} as real numbers; dequantise it first"
     return None
 

@@ -23,8 +23,8 @@ def backpropagate(
     active, codes = dependents(nodes, wrt)
     gradients: dict[Value, Value] = {}
     outer_name, outer_gradient, b.makes_gradient = b.node_name, b.makes_gradient, True
-    for value, seed in seeds:
-        _accumulate(b, gradients, value, _cast(b, seed, types.FLOAT32) if value in codes else seed)
+    for target, seed in seeds:
+        _accumulate(b, gradients, target, _cast(b, seed, types.FLOAT32) if target in codes else seed)
     for node in reversed(nodes):
         wanted = [value in active for value in node.inputs]
         if any(wanted) and any(value in gradients for value in node.outputs):

@@ -1,10 +1,29 @@
 """What the attention operators share: tensors whose last axis packs several heads."""
 
+import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 from opruntime.errors import Error
-from opruntime.ir import Builder, Dim, Value
+from opruntime.ir import Builder, Dim, Value, onnx_defs, register
+from opruntime.ir.registry import keywords
+from opruntime.ir.schema import FLOATS
+from opruntime.ir.types import FLOAT64
 from opruntime.ops.common import int_vector, size_of
+
+
+def register_with_float64(name: str, expand: Callable[..., Any], **fields: Any) -> None:
+    """For an operator that ONNX defines only up to float32. Checking a gradient numerically needs float64."""
+
+    def export(b: Builder, x: Value, *others: Value | None, output_count: int, **attributes: Any) -> Any:
+        return expand(b, x, *others, **keywords(expand, attributes, output_count)) if x.dtype == FLOAT64 else None
+
+    inputs = tuple(
+        dataclasses.replace(parameter, allowed=FLOATS) if FLOATS.issuperset(parameter.allowed or ()) else parameter
+        for parameter in onnx_defs.schema(name, "").inputs
+    )
+    register(name, inputs=inputs, expand=expand, export=export, **fields)
 
 
 def check_rank(x: Value, *ranks: int) -> None:

@@ -4,12 +4,13 @@ import functools
 from typing import Any
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Builder, Dim, TensorType, Type, Value, dims, register, shapes
+from opruntime.ir import Attribute, Builder, Dim, TensorType, Type, Value, dims, shapes
 from opruntime.ops.common import cast, int_vector, scalar, shape_of, size_of, widen
 from opruntime.ops.heads import (
     check_groups,
     check_rank,
     head_size,
+    register_with_float64,
     repeat_heads,
     reshape,
     scaled,
@@ -131,7 +132,7 @@ def _expand_linear(
     return cast(b, y, query.dtype), *(cast(b, state, (past or query).dtype) for state in (final, *states))
 
 
-register(
+register_with_float64(
     "LinearAttention",
     attributes={"update_rule": Attribute("string", "gated_delta", choices=("linear", "gated", "delta", "gated_delta"))},
     infer=_infer_linear,
@@ -192,7 +193,7 @@ def _expand_causal_conv(
     return b.Reshape(cast(b, y, x.dtype), shape_of(b, x), allowzero=1), state
 
 
-register(
+register_with_float64(
     "CausalConvWithState",
     attributes={"activation": Attribute("string", "none", choices=("none", "silu", "swish"))},
     infer=_infer_causal_conv,

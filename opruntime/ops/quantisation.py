@@ -1,4 +1,4 @@
-"""QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear, with gradients that pass straight through the rounding."""
+"""QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear, whose gradients pass straight through the rounding."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -3,9 +3,17 @@
 from typing import Any
 
 from opruntime.errors import Error
-from opruntime.ir import Builder, Type, Value, dims, register, shapes
+from opruntime.ir import Builder, Type, Value, dims, shapes
 from opruntime.ops.common import cast, check_broadcasts, int_vector, shape_of, widen
-from opruntime.ops.heads import check_rank, head_size, merge_heads, reshape, sizes_of, split_heads
+from opruntime.ops.heads import (
+    check_rank,
+    head_size,
+    merge_heads,
+    register_with_float64,
+    reshape,
+    sizes_of,
+    split_heads,
+)
 
 
 def _infer(
@@ -65,4 +73,4 @@ def _expand(
     return b.Reshape(y, shape_of(b, x), allowzero=1)
 
 
-register("RotaryEmbedding", infer=_infer, expand=_expand)
+register_with_float64("RotaryEmbedding", infer=_infer, expand=_expand)
