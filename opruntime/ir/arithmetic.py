@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import types
+from opruntime.ir import dims, shapes, types
 
 if TYPE_CHECKING:
     from opruntime.ir.builder import Builder
@@ -33,16 +33,38 @@ def _dtype(*operands: Any) -> np.dtype:
     return next(x for x in operands if isinstance(x, Arithmetic)).dtype  # type: ignore[attr-defined]
 
 
+def _truncated_remainder(b: Builder, left: Any, right: Any) -> tuple[Value, Value]:
+    """The exact remainder of a division toward zero, and where that division rounded up."""
+    remainder = b.Mod(left, right, fmod=1)
+    divisor = remainder.producer.inputs[1]  # a value, also where `right` is a literal
+    return remainder, b.Less(b.Mul(b.Sign(remainder), b.Sign(divisor)), 0)
+
+
 def _floor_divide(b: Builder, left: Any, right: Any) -> Value:
-    if types.is_float(_dtype(left, right)):
-        return b.Floor(b.Div(left, right))
-    return b.Div(b.Sub(left, b.Mod(left, right)), right)
+    dtype = _dtype(left, right)
+    if dtype == types.INT64 or dtype.kind == "u":  # the short form keeps symbolic sizes, but overflows a narrow type
+        return b.Div(b.Sub(left, b.Mod(left, right)), right)
+    remainder, rounded_up = _truncated_remainder(b, left, right)
+    quotient = b.Div(b.Sub(left, remainder), right)
+    if types.is_float(dtype):
+        quotient = b.Where(b.IsNaN(remainder), b.Floor(b.Div(left, right)), b.Round(quotient))
+    return b.Sub(quotient, b.Cast(rounded_up, to=dtype))
 
 
 def _modulo(b: Builder, left: Any, right: Any) -> Value:
-    if types.is_float(_dtype(left, right)):
-        return b.Sub(left, b.Mul(_floor_divide(b, left, right), right))
-    return b.Mod(left, right)
+    if not types.is_float(_dtype(left, right)):
+        return b.Mod(left, right)
+    remainder, rounded_up = _truncated_remainder(b, left, right)
+    return b.Where(rounded_up, b.Add(remainder, right), remainder)
+
+
+def _power(b: Builder, *operands: Any) -> Value:
+    """Pow's inputs may differ in type, so its signature does not say which one a literal takes."""
+    dtype = _dtype(*operands)
+    literals = [x for x in operands if not isinstance(x, Arithmetic | np.ndarray)]
+    if not types.is_float(dtype) and any(np.asarray(x).dtype.kind == "f" for x in literals):
+        raise Error(f"a power of {dtype} takes only integers; Cast to a float type first")
+    return b.Pow(*(x if isinstance(x, Arithmetic | np.ndarray) else b.constant(x, dtype=dtype) for x in operands))
 
 
 def _logical(name: str) -> Callable[..., Value]:
@@ -50,7 +72,10 @@ def _logical(name: str) -> Callable[..., Value]:
 
 
 class Arithmetic:
-    """`==` keeps its usual meaning, identity, so that values can be dictionary keys; use the Equal operator."""
+    """`==` keeps its usual meaning, identity, so that values can be dictionary keys; use the Equal operator.
+
+    No operator changes a dtype, so `/` on integers truncates, as Div does.
+    """
 
     __slots__ = ()
     __array_ufunc__ = None  # so that `array * value` comes to __rmul__
@@ -63,7 +88,7 @@ class Arithmetic:
     __truediv__, __rtruediv__ = _binary("Div")
     __floordiv__, __rfloordiv__ = _binary(_floor_divide)
     __mod__, __rmod__ = _binary(_modulo)
-    __pow__, __rpow__ = _binary("Pow")
+    __pow__, __rpow__ = _binary(_power)
     __matmul__, __rmatmul__ = _binary("MatMul")
     __and__, __rand__ = _binary(_logical("And"))
     __or__, __ror__ = _binary(_logical("Or"))
@@ -84,7 +109,7 @@ class Arithmetic:
         return _logical("Not")(self.builder, self)
 
     def __getitem__(self, key: Any) -> Value:
-        """NumPy's indexing with ints, slices, None, `...` and at most one array of indices."""
+        """NumPy's indexing with ints, slices, None, `...` and at most one array of indices or vector of flags."""
         return _index(self, key if isinstance(key, tuple) else (key,))
 
 
@@ -106,19 +131,44 @@ def _index(value: Any, keys: tuple[Any, ...]) -> Value:
         if isinstance(key, slice):
             value = value if key == slice(None) else _slice(b, value, axis, key)
         elif key is not None:
-            value = b.Gather(value, key, axis=axis)
+            value = _pick(b, value, axis, key)
     return value
 
 
-def _slice(b: Builder, value: Value, axis: int, key: slice) -> Value:
-    def bound(given: Any, default: int) -> Any:
-        if isinstance(given, Arithmetic):
-            return b.Reshape(b.Cast(given, to=np.int64), [1])
-        try:
-            return [default if given is None else operator.index(given)]
-        except TypeError as error:
-            raise Error(f"a slice takes integers, not {given!r}") from error
+def _pick(b: Builder, value: Value, axis: int, key: Any) -> Value:
+    indices = b.adopt(np.zeros(0, np.int64) if isinstance(key, list) and not key else key)
+    if indices.dtype == types.BOOL:
+        shapes.same_shape(indices.dims, [value.dims[axis]], "the shape of a mask and the size of its axis")
+        return b.Compress(value, indices, axis=axis)
+    if not types.is_integer(indices.dtype):
+        raise Error(f"an index holds integers or bools, not {indices.type}")
+    return b.Gather(value, indices if indices.dtype in (np.int32, np.int64) else _int64(b, indices), axis=axis)
 
-    backward = isinstance(key.step, int | np.integer) and key.step < 0
-    start, stop = bound(key.start, -1 if backward else 0), bound(key.stop, _BEFORE_START if backward else _END)
-    return b.Slice(value, start, stop, [axis], bound(key.step, 1))
+
+def _int64(b: Builder, value: Any) -> Value:
+    return value if value.dtype == types.INT64 else b.Cast(value, to=np.int64)
+
+
+def _slice_bound(b: Builder, given: Any) -> Any:
+    """None, an int within int64, or an int64 vector of one entry."""
+    if isinstance(given, Arithmetic) and types.is_integer(_dtype(given)):
+        vector = b.Reshape(_int64(b, given), [1])
+        return vector if vector.const is None else vector.const.item()
+    try:
+        return None if given is None else min(max(operator.index(given), -_END), _END)
+    except TypeError as error:
+        raise Error(f"a slice takes integers, not {given!r}") from error
+
+
+def _slice(b: Builder, value: Value, axis: int, key: slice) -> Value:
+    start, stop, step = (_slice_bound(b, given) for given in (key.start, key.stop, 1 if key.step is None else key.step))
+    if not isinstance(step, int):
+        raise Error("a slice's step must be a constant; use the Slice operator for one that is computed")
+    starts_inside = start is None or (isinstance(start, int) and dims.at_least(value.dims[axis], -start))
+    if step < 0 and not starts_inside:
+        # From before the front, Slice goes back by one element and NumPy by none. Going forward, they agree.
+        value = _slice(b, value, axis, slice(None, None, -1))
+        start, stop, step = -1 - start, None if stop is None else -1 - stop, -step
+    defaults = (0, _END) if step > 0 else (-1, _BEFORE_START)
+    bounds = [default if bound is None else bound for bound, default in zip((start, stop), defaults)]
+    return b.Slice(value, *([bound] if isinstance(bound, int) else bound for bound in bounds), [axis], [step])

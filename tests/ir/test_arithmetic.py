@@ -1,0 +1,104 @@
+"""Python's operators and indexing mean on values what they mean on arrays."""
+
+import operator
+
+import numpy as np
+import pytest
+
+import opruntime
+from tests.support import assert_exports, make_graph, normal, run
+
+NUMERIC = ["add", "sub", "mul", "floordiv", "mod", "lt", "le", "gt", "ge"]
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64, np.float32, np.float64])
+@pytest.mark.parametrize("name", NUMERIC)
+def test_binary_operators(name, dtype):
+    apply = getattr(operator, name)
+    scale = 0.1 if np.dtype(dtype).kind == "f" else 1
+    left = (np.arange(-128, 128)[:, None] * scale).astype(dtype)
+    right = (np.array([-128, -7, -2, 1, 3, 127]) * scale).astype(dtype)
+
+    def forms(x, y):
+        return [apply(x, y), apply(x, 3), apply(5, y), apply(left, y)]
+
+    for actual, expected in zip(run(lambda b, x, y: forms(x, y), left, right), forms(left, right)):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: 2**x, normal(5)),
+        (lambda x: abs(x) ** 0.1, normal(5)),
+        (lambda x: x**3 + 2**x, np.arange(5, dtype=np.int32)),
+        (lambda x: (-x / 3) @ (1 / +x), normal(3, 3)),
+        (lambda x: x // 0.0, np.array([-1.0, 2.0])),
+        (lambda x: x % np.inf + x // np.inf, np.array([-1.0, 2.0])),
+        (lambda x: (~x & 6) | (3 ^ x), np.arange(9, dtype=np.uint8)),
+        (lambda x: (~x & True) | (x ^ x), np.array([True, False])),
+    ],
+)
+def test_other_operators(function, x):
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(run(lambda b, x: function(x), x), function(x), rtol=1e-13, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.float32])
+def test_floor_division_exports(dtype):
+    assert_exports(*make_graph(lambda b, x: (x // -3, x % -3), np.arange(-5, 5).astype(dtype)))
+
+
+def random_key(random, shape):
+    def bound():
+        return None if random.random() < 0.3 else int(random.integers(-7, 8))
+
+    keys = [
+        int(random.integers(-n, n)) if random.random() < 0.3 else slice(bound(), bound(), bound() or None)
+        for n in shape
+    ]
+    if all(isinstance(key, slice) for key in keys):
+        axis = random.integers(len(shape))
+        mask, indices = random.random(shape[axis]) < 0.5, random.integers(-shape[axis], shape[axis], (2, 2))
+        keys[axis] = [keys[axis], mask, indices.astype(np.int16), indices[0].tolist(), []][random.integers(5)]
+    start, stop = sorted(random.integers(len(shape) + 1, size=2))
+    keys[start:stop] = [...]
+    keys[start:start] = [None] * random.integers(2)
+    return tuple(keys)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_indexing(dynamic):
+    random, x = np.random.default_rng(0), normal(3, 4, 5)
+    keys = [random_key(random, x.shape) for _ in range(300)] + [np.s_[1, [0, 2]], np.s_[: 10**30], np.s_[-1, -1, -1]]
+    results = run(lambda b, x: [x[key] for key in keys], x, dynamic=dynamic)
+    for key, actual in zip(keys, results):
+        np.testing.assert_array_equal(actual, x[key], err_msg=str(key), strict=True)
+
+
+@pytest.mark.parametrize("i", [-9, -2, 0, 3, 9])
+def test_slice_bounds_may_be_values(i):
+    def slices(x, i):
+        return [x[i:], x[:i:2], x[i::-1], x[3:i:-1]]
+
+    for actual, expected in zip(run(lambda b, x, i: slices(x, i), normal(5), np.int32(i)), slices(normal(5), i)):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, i: x[0, 0, 0], "too many indices"),
+        (lambda x, i: x[[0], [1]], "one array"),
+        (lambda x, i: x[1.0], "integers or bools"),
+        (lambda x, i: x[1.5:], "takes integers"),
+        (lambda x, i: x[::i], "step must be a constant"),
+        (lambda x, i: x[[True]], "mask"),
+        (lambda x, i: x[2], "out of range"),
+        (lambda x, i: i**0.5, "only integers"),
+    ],
+)
+def test_mistakes(function, message):
+    b = opruntime.Builder()
+    with pytest.raises(opruntime.Error, match=message):
+        function(b.input("x", np.float32, [2, 3]), b.input("i", np.int64, []))
