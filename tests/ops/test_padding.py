@@ -44,16 +44,25 @@ def test_impossible_pads_are_reported_at_the_call(shape, pads, mode, message):
         b.PadImage(b.input("x", np.float32, shape), pads=pads, mode=mode)
 
 
-@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("mode", MODES)
-def test_pad_image_gradient(mode, order):
-    def padded(b, x):
-        return b.PadImage(x, pads=[2, -1, 1, 2], mode=mode, order=order)
+def squared_pad_image(mode, order):
+    def function(b, x):
+        padded = b.PadImage(x, pads=[2, -1, 1, 2], mode=mode, order=order)
+        return padded * padded
 
-    assert_differentiates(lambda b, x: padded(b, x) * padded(b, x), normal(2, 3, 4, 5))
+    return function, normal(2, 3, 4, 5)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_pad_gradient_with_pads_known_only_at_run_time(mode):
+def pad_known_only_at_run_time(mode):
     pads, axes = np.array([1, 0, 2, 1]), np.array([-1, 0])
-    assert_differentiates(lambda b, *inputs: b.Pad(*inputs, mode=mode), normal(3, 2, 4), pads, normal(), axes)
+    return lambda b, *inputs: b.Pad(*inputs, mode=mode), normal(3, 2, 4), pads, normal(), axes
+
+
+GRADIENT_CASES = {
+    **{f"PadImage {mode} {order}": squared_pad_image(mode, order) for mode in MODES for order in ("NCHW", "NHWC")},
+    **{f"Pad {mode}": pad_known_only_at_run_time(mode) for mode in MODES},
+}
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES)
+def test_gradient(case):
+    assert_differentiates(*GRADIENT_CASES[case])
