@@ -29,14 +29,12 @@ def _specialise(
             f"its body must take the iteration's number, the condition and {len(initial)} carried values, "
             f"but has {len(body.inputs) - captures} inputs"
         )
-    # Some exporters declare these two as vectors of one entry. The condition is true whenever the body runs.
-    ranks = tuple(int(value.has_rank and value.rank == 1) for value in body.inputs[:2])
-    controls = [TensorType(types.INT64, [1] * ranks[0]), Builder().constant(np.ones([1] * ranks[1], np.bool_))]
-    body = retype_iterated(body, controls, initial, captured, first=1)  # type: ignore[arg-type]
+    # The condition is true whenever the body runs, which tells a body that only passes it on from one that may stop.
+    body = retype_iterated(body, [TensorType(types.INT64, []), Builder().constant(True)], initial, captured, first=1)
     if body.outputs[0].dtype != types.BOOL:
         raise Error(f"its body must return a bool condition first, not {body.outputs[0].type}")
     check_single(body.outputs[0], "the condition that its body returns")
-    return {"body": body, "control_ranks": ranks, "rows": Rows(body.outputs[1 + len(initial) :], inputs)}
+    return {"body": body, "rows": Rows(body.outputs[1 + len(initial) :], inputs)}
 
 
 def _trip_count(limit: Value | None, condition: Value | None, body: Graph) -> Dim:
@@ -70,7 +68,6 @@ def _kernel(
     *inputs: Any,
     body: Callable[..., Sequence[Any]],
     captures: int,
-    control_ranks: tuple[int, int],
     rows: Rows,
 ) -> tuple[Any, ...]:
     trips = None if limit is None else limit.item()
@@ -78,9 +75,9 @@ def _kernel(
     if (trips is not None and trips <= 0) or (condition is not None and not condition.item()):
         return (*carried, *rows.no_rows(inputs))
     stacks = [Stack(_FIRST_CAPACITY) for _ in rows.types]
-    true = np.array(True, ndmin=control_ranks[1])
+    true = np.array(True)
     for iteration in itertools.count() if trips is None else range(trips):
-        outputs = body(np.array(iteration, np.int64, ndmin=control_ranks[0]), true, *carried, *captured)
+        outputs = body(np.array(iteration, np.int64), true, *carried, *captured)
         carried, new_rows = split_at(outputs[1:], len(carried))
         for stack, row in zip(stacks, new_rows):
             stack.append(row)
@@ -96,7 +93,7 @@ register(
         Parameter("cond", tensors("bool"), arity="optional"),
         Parameter("v_initial", arity="variadic"),
     ),
-    attributes={"captures": CAPTURES, "control_ranks": DERIVED, "rows": DERIVED},
+    attributes={"captures": CAPTURES, "rows": DERIVED},
     specialise=_specialise,
     infer=_infer,
     kernel=_kernel,

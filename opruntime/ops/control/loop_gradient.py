@@ -58,12 +58,6 @@ def _present(value: Value | None) -> Value:
     return value
 
 
-def _controls(b: Builder, node: Node, iteration: Value) -> list[Value]:
-    """The body's first two inputs, in the ranks that it declares."""
-    number_rank, condition_rank = node.attrs["control_ranks"]
-    return [b.Unsqueeze(iteration, [0]) if number_rank else iteration, b.constant(np.ones([1] * condition_rank, bool))]
-
-
 def _record(b: Builder, node: Node, needed: Sequence[int]) -> _Tape:
     body: Graph = node.attrs["body"]
     carried = _carried_positions(node)
@@ -76,12 +70,11 @@ def _record(b: Builder, node: Node, needed: Sequence[int]) -> _Tape:
     forward, iteration, _ = loop_body(b)
     states = {position: declare(forward, body.inputs[position].type) for position in carried}
     count, *lists = [declare(forward, start.type, "tape") for start in starts]
-    outputs = call(
-        forward, body, [*_controls(forward, node, iteration), *states.values(), *node.inputs[carried.stop :]]
-    )
+    outputs = call(forward, body, [iteration, forward.constant(True), *states.values(), *node.inputs[carried.stop :]])
     lists = [forward.SequenceInsert(items, states[position]) for items, position in zip(lists, listed)]
     proceed = outputs[0] if outputs[0].has_rank and outputs[0].rank == 0 else forward.Squeeze(outputs[0])
-    recorder = close(forward, [proceed, *outputs[1 : 1 + len(states)], count + 1, *lists, *map(states.get, stacked)])  # type: ignore[list-item]
+    rows = [states[position] for position in stacked]
+    recorder = close(forward, [proceed, *outputs[1 : 1 + len(states)], count + 1, *lists, *rows])
 
     results = as_tuple(b.Loop(node.input(0), node.input(1), *initial.values(), *starts, body=recorder))
     trips, *tapes = results[len(states) :]
@@ -97,4 +90,4 @@ def _recall(b: Builder, node: Node, tape: _Tape, needed: Sequence[int], iteratio
         # ONNX has no sequence of containers to record these in, so run the loop again as far as this iteration.
         replayed = b.apply(node.op, [iteration, True, *node.inputs[2:]], node.attrs)
         states |= {position: replayed[position - 2] for position in containers}
-    return [*_controls(b, node, iteration), *map(states.get, carried), *node.inputs[carried.stop :]]
+    return [iteration, b.constant(True), *map(states.get, carried), *node.inputs[carried.stop :]]

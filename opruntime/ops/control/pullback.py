@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from opruntime.errors import Error
 from opruntime.ir import Builder, Graph, Value
+from opruntime.ir.codes import dependents
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
-from opruntime.ir.sweep import backpropagate, dependents
+from opruntime.ir.sweep import backpropagate
 from opruntime.ops.control.bodies import declare, values_read
 from opruntime.ops.control.containers import gradient_type, zero_gradient
 
@@ -70,7 +71,7 @@ def trace(body: Graph, wanted: Sequence[bool], seeds: Sequence[Value | None], fe
     """
     sources = {x for x, want in zip(body.inputs, wanted) if want}
     while True:
-        active = dependents(body.nodes, sources)
+        active, _ = dependents(body.nodes, sources)
         fed = {body.inputs[after] for before, after in feeds.items() if body.outputs[before] in active}
         if fed <= sources:
             break

@@ -170,7 +170,8 @@ def _split(x: np.ndarray, split: np.ndarray | None = None, *, axis: int, keepdim
     size = 1 if split is None else split.item()
     memory.check_size((length // size, _VIEW_BYTES), np.uint8)
     if split is None and not keepdims:
-        return [x[(*before, index, ...)] for index in range(length)]
+        rows = np.moveaxis(x, axis, 0)
+        return [rows[index, ...] for index in range(length)]
     return [x[(*before, slice(start, start + size))] for start in range(0, length, size)]
 
 

@@ -41,9 +41,9 @@ def expand(layer: Layer, b: Builder, *values: Value | None, **attributes: Any) -
         bias, step = layer.cell(_PRIMITIVES, direction)
         projected = x @ b.Transpose(direction.w)
         sources = [projected if bias is None else projected + bias, *([] if running is None else [running])]
-        states = [start(initial, index) for initial in layer.initial_states(inputs)]
+        initial = [start(state, index) for state in layer.initial_states(inputs)]
         short = isinstance(x.dims[0], int) and 1 <= x.dims[0] <= MOST_UNROLLED_STEPS
-        y, states = (_unroll if short else _scan)(b, step, sources, states, direction.backwards)
+        y, states = (_unroll if short else _scan)(b, step, sources, initial, direction.backwards)
         if running is not None:
             y, states = b.Where(running, y, 0), [b.Where(lengths > 0, state, 0) for state in states]
         results.append((y, *states))

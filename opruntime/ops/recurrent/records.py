@@ -19,9 +19,9 @@ def _infer(layer: Layer, *values: Value | None, **attributes: Any) -> list[Tenso
     given = Inputs(*(x and (x.dims if x.has_rank else shapes.unknown(rank)) for x, rank in zip(values, RANKS)))
     steps, directions, batch, hidden = layer.sizes(given, attributes)
     if attributes["layout"]:
-        y, state = (batch, steps, directions, hidden), (batch, directions, hidden)
+        y, state = [batch, steps, directions, hidden], [batch, directions, hidden]
     else:
-        y, state = (steps, directions, batch, hidden), (directions, batch, hidden)
+        y, state = [steps, directions, batch, hidden], [directions, batch, hidden]
     dtype = Inputs(*values).X.dtype
     return [TensorType(dtype, y), *[TensorType(dtype, state)] * layer.states]
 
