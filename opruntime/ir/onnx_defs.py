@@ -24,7 +24,10 @@ def schema(name: str, domain: str) -> Schema:
     definition = onnx.defs.get_schema(name, domain)
     if definition.deprecated:
         definition = onnx.defs.get_schema(name, definition.since_version - 1, domain)
+    return convert_schema(definition)
 
+
+def convert_schema(definition: onnx.defs.OpSchema) -> Schema:
     def parameter(formal: Any) -> Parameter:
         # ONNX writes a map's tensor values both with and without "tensor(...)", so maps are left to the shape rule.
         allowed = None if any("map(" in name for name in formal.types) else frozenset(formal.types)
@@ -40,7 +43,7 @@ def schema(name: str, domain: str) -> Schema:
         return Attribute(_KINDS.get(kind, kind), default, formal.required)
 
     return Schema(
-        doc=f"ONNX's {name}.",
+        doc=f"ONNX's {definition.name}.",
         inputs=tuple(map(parameter, definition.inputs)),
         outputs=tuple(map(parameter, definition.outputs)),
         attributes={name: attribute(formal) for name, formal in definition.attributes.items()},
