@@ -1,0 +1,95 @@
+"""What a model says about itself: the types of its inputs and outputs, and its descriptive fields."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from opruntime.errors import Error
+from opruntime.formats.onnx.structure import text
+from opruntime.ir import Metadata, SequenceType, TensorType, Type, Value, dims, onnx_defs, shapes, types
+
+MODEL_FIELDS = ("producer_name", "producer_version", "domain", "doc_string")
+
+
+def declared_type(info: onnx.ValueInfoProto) -> Type | None:
+    """None where the type is left out, in whole or in part."""
+    with contextlib.suppress(Error):
+        return onnx_defs.type_from_proto(info.type, lambda name: dims.named(text(name)))
+    return None
+
+
+def input_type(info: onnx.ValueInfoProto, default: np.ndarray | None) -> Type:
+    declared = declared_type(info)
+    if default is None:
+        if declared is None:
+            raise Error(f"input {info.name!r} has no type, or one that is not supported")
+        return declared
+    actual = TensorType(default.dtype, default.shape)
+    if declared is None:
+        return actual
+    if not isinstance(declared, TensorType) or declared.dtype != actual.dtype:
+        raise Error(f"input {info.name!r} is {declared}, but its initializer is {actual}")
+    if declared.dims is not None:
+        shapes.same_shape(declared.dims, default.shape, f"input {info.name!r} and its initializer")
+    return declared
+
+
+def body_input_type(info: onnx.ValueInfoProto, given: Type | None) -> Type:
+    """A first type for a subgraph's input. The operator that holds the subgraph then infers the sizes."""
+    type_ = declared_type(info)
+    if type_ is not None:
+        return _without_sizes(type_, keep_rank=True)
+    if given is None:
+        raise Error(f"its subgraph's input {info.name!r} has no type")
+    return _without_sizes(given, keep_rank=False)
+
+
+def given_to_body(operator: str, opset: int, inputs: Sequence[Value | None]) -> list[Type | None]:
+    """The types that a control operator's inputs imply for its body's, sizes aside."""
+    given = [value and value.type for value in inputs]
+    if operator == "Loop":
+        return [TensorType(types.INT64, ()), TensorType(types.BOOL, ()), *given[2:]]
+    if operator == "SequenceMap":
+        return [type_.element if isinstance(type_, SequenceType) else type_ for type_ in given]
+    return given[1:] if operator == "Scan" and opset < 9 else given
+
+
+def _without_sizes(type_: Type, keep_rank: bool) -> Type:
+    if not isinstance(type_, TensorType):
+        return dataclasses.replace(type_, element=_without_sizes(type_.element, keep_rank=False))
+    return TensorType(type_.dtype, shapes.unknown(len(type_.dims)) if keep_rank and type_.dims is not None else None)
+
+
+def read_metadata(model: onnx.ModelProto) -> Metadata:
+    graph = model.graph
+    fields: dict[str, Any] = {name: text(getattr(model, name)) for name in MODEL_FIELDS}
+    fields.update(
+        model_version=model.model_version,
+        ir_version=model.ir_version,
+        opsets={text(entry.domain): entry.version for entry in model.opset_import},
+        metadata_props={text(entry.key): text(entry.value) for entry in model.metadata_props},
+        graph_doc_string=text(graph.doc_string),
+        graph_metadata_props={text(entry.key): text(entry.value) for entry in graph.metadata_props},
+        value_doc_strings={v.name: text(v.doc_string) for v in (*graph.input, *graph.output) if v.doc_string},
+    )
+    declared = {info.name: type_ for info in graph.output if (type_ := declared_type(info)) is not None}
+    return Metadata(text(graph.name) or "graph", {name: value for name, value in fields.items() if value}, declared)
+
+
+def write_metadata(metadata: Metadata, model: onnx.ModelProto) -> None:
+    fields, graph = metadata.fields, model.graph
+    model.producer_name = "opruntime"
+    for name in (*MODEL_FIELDS, "model_version"):
+        if name in fields:
+            setattr(model, name, fields[name])
+    if "graph_doc_string" in fields:
+        graph.doc_string = fields["graph_doc_string"]
+    onnx.helper.set_metadata_props(model, fields.get("metadata_props", {}))
+    onnx.helper.set_metadata_props(graph, fields.get("graph_metadata_props", {}))
+    for info in (*graph.input, *graph.output):
+        if doc_string := fields.get("value_doc_strings", {}).get(info.name):
+            info.doc_string = doc_string

@@ -1,0 +1,67 @@
+"""ONNX's domains, and each operator's signature as of a given opset."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+
+from opruntime.errors import Error
+from opruntime.ir import onnx_defs
+from opruntime.ir.schema import Schema
+
+ML, PREVIEW, TRAINING = "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training"
+NEWEST = {"": onnx.defs.onnx_opset_version(), ML: onnx.defs.onnx_ml_opset_version(), PREVIEW: 1, TRAINING: 1}
+
+
+@dataclass(frozen=True)
+class Version:
+    """One version of a standard operator."""
+
+    schema: Schema
+    deprecated: bool
+    attribute_types: Mapping[str, int]
+    defaults: Mapping[str, Any]
+
+    @property
+    def has_variadic_outputs(self) -> bool:
+        return self.schema.outputs[-1].arity == "variadic"
+
+    def check_attribute(self, name: str, kind: int) -> None:
+        if (expected := self.attribute_types.get(name, kind)) != kind:
+            spell = onnx.AttributeProto.AttributeType.Name
+            raise Error(f"attribute {name} must be of type {spell(expected)}, not {spell(kind)}")
+
+    def check_presence(self, inputs: Sequence[object], attrs: Mapping[str, Any]) -> None:
+        """Refuse a node that lacks a required input or attribute, or has too many inputs."""
+        for position in range(max(len(inputs), self.schema.min_inputs)):
+            parameter = self.schema.parameter(position)
+            if parameter.arity != "optional" and (position >= len(inputs) or inputs[position] is None):
+                raise Error(f"input {parameter.name} is missing")
+        for name, attribute in self.schema.attributes.items():
+            if attribute.required and name not in attrs:
+                raise Error(f"attribute {name} is required")
+
+
+def domain_name(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def imported(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_name(entry.domain): entry.version for entry in entries}
+
+
+@functools.lru_cache(maxsize=4096)
+def version(domain: str, name: str, opset: int) -> Version | None:
+    """The operator as that opset has it, or None if it doesn't."""
+    if domain not in NEWEST or not onnx.defs.has(name, opset, domain):
+        return None
+    definition = onnx.defs.get_schema(name, opset, domain)
+    schema = onnx_defs.convert_schema(definition)
+    return Version(
+        schema,
+        definition.deprecated,
+        {key: int(formal.type) for key, formal in definition.attributes.items()},
+        {key: formal.default for key, formal in schema.attributes.items() if formal.default is not None},
+    )

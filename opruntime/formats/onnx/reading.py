@@ -1,0 +1,50 @@
+"""From a path, bytes or a message to the parsed model and the reader of its tensors."""
+
+import os
+from pathlib import Path
+
+import onnx
+from google.protobuf import json_format, message, text_format
+
+from opruntime.errors import Error
+from opruntime.formats import files
+from opruntime.formats.onnx import wire
+from opruntime.formats.onnx.tensors import TensorReader
+
+BINARY = "protobuf"
+_PARSE_FAULTS = (message.Error, text_format.Error, json_format.Error, onnx.parser.ParseError)
+_NATIVE_PARSE_FAULTS = (ValueError, IndexError, RuntimeError)
+
+
+def format_of(path: Path) -> str:
+    """onnx's name for the format that the extension stands for."""
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or BINARY
+
+
+def read_model(source: files.FilePath | files.Bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, TensorReader]:
+    if isinstance(source, onnx.ModelProto):
+        model, tensors, label = source, TensorReader(), "the given ModelProto"
+    elif isinstance(source, str | os.PathLike | files.Bytes):
+        label = files.describe(source)
+        try:
+            model, tensors = _parse(source)
+        except (*_PARSE_FAULTS, *_NATIVE_PARSE_FAULTS) as error:
+            raise Error(f"{label} is not an ONNX model, or is truncated or damaged: {error!s:.300}") from None
+    else:
+        raise Error(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    if not model.HasField("graph"):
+        raise Error(f"{label} is not an ONNX model: it holds no graph")
+    return model, tensors
+
+
+def _parse(source: files.FilePath | files.Bytes) -> tuple[onnx.ModelProto, TensorReader]:
+    path = None if isinstance(source, files.Bytes) else Path(source)
+    file_format = BINARY if path is None else format_of(path)
+    with files.opened(source) as stream:
+        if file_format == BINARY:
+            remainder, lifted = wire.split_model(stream)
+            return onnx.ModelProto.FromString(remainder), TensorReader(path, lifted)
+        text = stream.read().decode("utf-8-sig")
+    if file_format == "onnxtxt":  # onnx's own entry for this format warns that it is experimental
+        return onnx.parser.parse_model(text), TensorReader(path)
+    return onnx.load_model_from_string(text, file_format), TensorReader(path)
