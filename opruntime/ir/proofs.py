@@ -19,12 +19,25 @@ def equal(a: Dim, b: Dim) -> bool:
 
 def capped(size: Dim, limit: Dim) -> Dim:
     """min(size, limit), where `size` is expected to be the smaller."""
-    return size if at_least(limit, size) else limit if at_least(size, limit) else dims.minimum(size, limit)
+    order = _ordered(size, limit)
+    return dims.minimum(size, limit) if order is None else order[0]
 
 
 def floored(size: Dim, limit: Dim) -> Dim:
     """max(size, limit), where `size` is expected to be the greater."""
-    return size if at_least(size, limit) else limit if at_least(limit, size) else dims.maximum(size, limit)
+    order = _ordered(limit, size)
+    return dims.maximum(size, limit) if order is None else order[1]
+
+
+def _ordered(low: Dim, high: Dim) -> tuple[Dim, Dim] | None:
+    """The two in ascending order. A proof either way comes first, then a bet on the order given."""
+    if isinstance(low, int) and isinstance(high, int):
+        return (low, high) if low <= high else (high, low)
+    for holds in (dims.at_least, at_least):
+        for smaller, greater in ((low, high), (high, low)):
+            if holds(greater, smaller):
+                return smaller, greater
+    return None
 
 
 def plausible(size: Dim, exactly: Dim | None = None) -> bool:

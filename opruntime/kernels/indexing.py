@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,12 +31,13 @@ def from_front(indices: np.ndarray, length: int) -> np.ndarray:
 def gather(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
     indices = from_front(indices, x.shape[axis])
     before, after = x.shape[:axis], x.shape[axis + 1 :]
+    key: tuple[Any, ...] = (*[slice(None)] * axis, indices if indices.ndim else int(indices), ...)
     if indices.ndim == 0:
-        return x[(*[slice(None)] * axis, int(indices), ...)]
+        return x[key]
     shape = (*before, *indices.shape, *after)
     memory.check_size(shape, x.dtype)
     if not x.flags.c_contiguous or math.prod(shape) < GRAIN:  # `take` would first copy all of a strided x
-        return x.take(indices, axis) if x.flags.c_contiguous else x[(*[slice(None)] * axis, indices)]
+        return x.take(indices, axis) if x.flags.c_contiguous else x[key]
     table, rows = x.reshape(math.prod(before), x.shape[axis], -1), indices.ravel()
     y = memory.empty((len(table), rows.size, table.shape[2]), x.dtype)
     # The indices are checked already, and only the checking mode of `take` buffers its output.
@@ -59,7 +61,7 @@ def gather_gradient(dy: np.ndarray, indices: np.ndarray, shape: Sequence[int], a
 def element_rows(shape: Sequence[int], indices: np.ndarray, axis: int) -> np.ndarray:
     """The flat position, in a tensor of this shape, that each index of GatherElements or ScatterElements names."""
     strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
-    grids = np.indices(indices.shape, sparse=True)
+    grids: Sequence[np.ndarray] = np.indices(indices.shape, sparse=True)
     offsets = sum(grid * stride for i, (grid, stride) in enumerate(zip(grids, strides)) if i != axis)
     return from_front(indices, shape[axis]) * strides[axis] + offsets
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Dim, Node, NoGradient, TensorType, Value, dims, proofs, register, types
-from opruntime.ir.builder import Builder
+from opruntime.ir import Builder, Dim, Node, NoGradient, TensorType, Value, dims, proofs, register, types
 from opruntime.ir.types import FLOAT32, FLOAT64, INT64, STRING
 from opruntime.kernels import memory
 from opruntime.kernels.precision import accumulator
@@ -19,7 +18,7 @@ _ONLY_SIZES = NoGradient("its output depends only on sizes", zero=True)
 
 # Constant
 
-_LITERAL_DTYPES = {"value_float": FLOAT32, "value_int": INT64, "value_string": STRING}
+_LITERAL_DTYPES: dict[str, Any] = {"value_float": FLOAT32, "value_int": INT64, "value_string": STRING}
 
 
 def _constant(**attributes: Any) -> np.ndarray:
@@ -131,8 +130,10 @@ def _range_length(start: Any, limit: Any, delta: Any) -> Any:
 def _whole_number(value: Value) -> Dim | None:
     """A scalar as a size. Exporters count through floats too, by casting a size."""
     if value.items is not None:
-        (item,) = value.items
-        return item if not isinstance(item, float) else int(item) if item.is_integer() else None
+        item: Any = value.items[0]
+        if isinstance(item, float):
+            return int(item) if item.is_integer() else None
+        return item
     if value.producer is None or value.producer.op.name != "Cast" or value.dtype not in (FLOAT32, FLOAT64):
         return None
     source = value.producer.operands[0]
@@ -146,8 +147,8 @@ def _infer_range(start: Value, limit: Value, delta: Value, *, stash_type: int) -
     inputs = (start, limit, delta)
     if any(value.has_rank and dims.differ(dims.product(value.dims), 1) for value in inputs):
         raise Error("start, limit and delta must be scalars")
-    numbers = [_whole_number(value) if value.const is None else value.const.item() for value in inputs]
-    if any(value.const is None for value in inputs):
+    numbers = [value.const.item() for value in inputs if value.const is not None]
+    if len(numbers) < len(inputs):
         numbers = [_whole_number(value) for value in inputs]
     known = None not in numbers and not isinstance(numbers[2], dims.Size)
     return TensorType(start.dtype, [_range_length(*numbers) if known else None])

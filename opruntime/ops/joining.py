@@ -33,7 +33,7 @@ def _infer_concat(*inputs: Value, axis: int) -> TensorType:
     sizes = _joined(ranked, axis)
     along = axis % len(sizes)
     beside = [(size, sizes[i]) for part in ranked for i, size in enumerate(part) if i != along]
-    if len(ranked) < len(inputs) or not all(proofs.plausible(size, exactly=joined) for size, joined in beside):
+    if len(ranked) < len(inputs) or not all(proofs.plausible(joined, exactly=size) for size, joined in beside):
         sizes[axis] = None
     return TensorType(inputs[0].dtype, sizes)
 
@@ -112,7 +112,7 @@ def _infer_split(
     if split is None and assumptions.current.get() is not None and proofs.equal(total % count, 0):
         lengths = [total // count] * count  # type: ignore[list-item]
     elif split is None or split.items is not None:
-        known = _part_lengths(total, split and split.items, count)
+        known = _part_lengths(total, None if split is None else split.items, count)
         if proofs.plausible(sum(known), exactly=total) and all(map(proofs.plausible, known)):
             lengths = known
     return [TensorType(x.dtype, (*x.dims[:axis], length, *x.dims[axis + 1 :])) for length in lengths]
@@ -210,7 +210,7 @@ def _tile(x: np.ndarray, repeats: np.ndarray) -> np.ndarray:
 def _expand_tile(b: Builder, x: Value, repeats: Value) -> Value:
     """Put a new axis before each repeated one, stretch it, and merge the two."""
     known = repeats.items or [None] * x.rank
-    counts = [count if isinstance(count, int) else repeats[axis : axis + 1] for axis, count in enumerate(known)]
+    counts = [count if isinstance(count, int) else b.Gather(repeats, [axis]) for axis, count in enumerate(known)]
     new_axes: list[int] = []
     stretch: list[int | Value] = []
     for count in counts:

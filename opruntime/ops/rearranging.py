@@ -171,7 +171,7 @@ def _one_hot(indices: np.ndarray, depth: np.ndarray, values: np.ndarray, *, axis
 
 def _one_hot_gradient(b: Builder, node: Node, dy: Value) -> tuple[Value | None, ...]:
     indices, depth, values = node.operands
-    flags = b.OneHot(cast(b, indices, INT64), cast(b, depth, INT64), np.float32([0, 1]), **node.attrs)
+    flags = b.OneHot(cast(b, indices, INT64), cast(b, depth, INT64), np.array([0, 1], np.float32), **node.attrs)
     wide = cast(b, dy, accumulator(dy.dtype))
     sums = [b.Reshape(b.ReduceSum(b.Where(b.Equal(flags, flag), wide, 0)), [1]) for flag in (0, 1)]
     return None, None, b.Reshape(cast(b, b.Concat(*sums, axis=0), dy.dtype), shape_of(b, values))

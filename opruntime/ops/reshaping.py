@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Builder, Dim, Node, TensorType, Value, dims, proofs, register, shapes
+from opruntime.ir import Builder, Dim, Node, TensorType, Value, assumptions, dims, proofs, register, shapes
 from opruntime.ir.inference import symbolic_array
 from opruntime.ops.common import entries, int_vector, moves_contents, same_type, shape_of, size_of
 
@@ -58,16 +58,29 @@ def _meaning(entry: Dim, axis: int, old: Sequence[Dim], allowzero: int) -> Dim |
     return entry if entry in old or dims.at_least(entry, 0) else None
 
 
+def _known_entries(vector: Value) -> list[Dim | None]:
+    """The entries of a vector of known length, with None for each that only a run can tell."""
+    if vector.items is not None:
+        return list(vector.items)
+    if vector.producer is not None and vector.producer.op.name == "Concat":
+        return [entry for part in vector.producer.operands for entry in _known_entries(part)]
+    return [None] * len(entries(vector) or ())
+
+
 def _infer_reshape(x: Value, shape: Value, *, allowzero: int) -> TensorType:
-    sizes = entries(shape)
-    if sizes is None or shape.items is None:
-        return TensorType(x.dtype, sizes)
-    meanings = [_meaning(entry, axis, x.dims if x.has_rank else (), allowzero) for axis, entry in enumerate(sizes)]
-    stated = [None if size == -1 or (size == 0 and not allowzero) else size for size in meanings]
+    if entries(shape) is None:
+        return TensorType(x.dtype, None)
+    old = x.dims if x.has_rank else ()
+    known = _known_entries(shape)
+    meanings = [entry and _meaning(entry, axis, old, allowzero) for axis, entry in enumerate(known)]
     # A lone doubtful entry must come to what the others leave, as a -1 does.
     requested = [-1 if size is None else size for size in meanings]
-    if not x.has_rank or (None in meanings and (requested.count(-1) > 1 or (allowzero and 0 in requested))):
-        return TensorType(x.dtype, stated)
+    solvable = requested.count(-1) == 1 and not (allowzero and 0 in requested) and assumptions.current.get() is None
+    if not x.has_rank or (None in meanings and not solvable):
+        # A plan takes a Reshape whose sizes are all known for a view, and would never see a doubtful entry.
+        copied = [] if allowzero else old
+        stated = [copied[axis] if size == 0 and axis < len(copied) else size for axis, size in enumerate(requested)]
+        return TensorType(x.dtype, [None if size == -1 or (size == 0 and not allowzero) else size for size in stated])
     new = _reshaped(x.dims, requested, allowzero)
     others = [size for size, entry in zip(new, requested) if entry != -1 and size != 0]
     holds = -1 not in requested or proofs.plausible(dims.product(others) - 1)

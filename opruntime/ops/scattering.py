@@ -188,7 +188,7 @@ def _sequence_axis(cache: Sequence[Dim], update: Sequence[Dim], starts: Sequence
 
 
 def _infer_tensor_scatter(cache: Value, update: Value, starts: Value | None = None, *, axis: int, mode: str) -> Any:
-    _sequence_axis(cache.dims, update.dims, starts and starts.dims, axis)
+    _sequence_axis(cache.dims, update.dims, None if starts is None else starts.dims, axis)
     return cache.type
 
 

@@ -40,7 +40,12 @@ def _infer_non_zero(x: Value) -> TensorType:
 
 
 def _non_zero(x: np.ndarray) -> np.ndarray:
-    return np.array(x.nonzero(), INT64) if x.ndim else np.empty((0, int(bool(x))), INT64)
+    flat = np.flatnonzero(x)  # several times faster than searching along every axis
+    y = np.empty((x.ndim, flat.size), INT64)
+    for axis in reversed(range(x.ndim)):
+        outer = flat // max(x.shape[axis], 1)
+        y[axis], flat = flat - outer * x.shape[axis], outer
+    return y
 
 
 register("NonZero", infer=_infer_non_zero, kernel=_non_zero, gradient=NoGradient("it gives positions", zero=True))
@@ -86,6 +91,7 @@ def _infer_unique(x: Value, *, axis: int | None, sorted: int) -> list[TensorType
 
 @widened
 def _unique(x: np.ndarray, *, axis: int | None, sorted: int) -> tuple[np.ndarray, ...]:
+    keys: np.ndarray
     if axis is None:
         x = keys = x.ravel()
     else:

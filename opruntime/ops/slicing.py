@@ -13,11 +13,9 @@ from opruntime.ops.common import (
     INPUT_SHAPE,
     cast,
     entries,
-    int_vector,
     moves_contents,
     scalar,
     shape_of,
-    size_of,
     type_from_shape,
 )
 
@@ -105,7 +103,7 @@ def _infer_slice(
 def _slice(x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: Any = None, steps: Any = None) -> np.ndarray:
     bounds = [None if array is None else array.ravel().tolist() for array in (starts, ends, axes, steps)]
     ranges: Any = _ranges(x.shape, *bounds)
-    key = []
+    key: list[Any] = []
     for first, count, step in ranges:
         stop = first + count * step
         key.append(slice(first, stop if stop >= 0 else None, step))
@@ -185,10 +183,10 @@ def _infer_center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None
 
 
 def _expand_center_crop_pad(b: Builder, x: Value, shape: Value, *, axes: Sequence[int] | None) -> Value:
-    listed = _centred_axes(x, shape, axes)
-    growth = cast(b, shape, np.int64) - int_vector(b, [size_of(b, x, axis) for axis in listed])
+    sizes = shape_of(b, x) if axes is None else b.Gather(shape_of(b, x), list(axes))
+    growth = cast(b, shape, np.int64) - sizes
     begins = b.Div(growth, 2)  # truncation leaves the odd cell at the end, for a pad and for a crop
-    return b.Pad(x, b.Concat(begins, growth - begins, axis=0), None, list(listed))
+    return b.Pad(x, b.Concat(begins, growth - begins, axis=0), None, axes and list(axes))
 
 
 register("CenterCropPad", infer=_infer_center_crop_pad, expand=_expand_center_crop_pad)

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 import opruntime
-from tests.support import assert_close, assert_differentiates, assert_matches_onnxruntime, normal, run
+from opruntime.ir.rewriting import expand_node, rewrite
+from tests.support import (
+    assert_close,
+    assert_differentiates,
+    assert_matches_onnxruntime,
+    make_graph,
+    normal,
+    run,
+    run_graph,
+)
 
 END = np.iinfo(np.int64).max
 
@@ -65,6 +74,15 @@ FORWARD_CASES = {
 def test_forward(case):
     function, *arrays = FORWARD_CASES[case]
     assert_matches_onnxruntime(function, *(x.astype(np.float32) if x.dtype == np.float64 else x for x in arrays))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("case", ["Flatten", "Tile", "Tile at run time", "ConstantOfShape"])
+def test_an_expansion_has_its_kernels_values_and_sizes(case, dynamic):
+    graph, feeds = make_graph(*FORWARD_CASES[case], dynamic=dynamic)
+    expanded = rewrite(graph, lambda b, node, inputs: node.op.expand and expand_node(b, node, inputs))
+    assert [y.shape for y in expanded.outputs] == [y.shape for y in graph.outputs]
+    assert_close(run_graph(expanded, feeds), run_graph(graph, feeds), 0)
 
 
 @pytest.mark.parametrize("case", GRADIENT_CASES)

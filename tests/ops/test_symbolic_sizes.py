@@ -56,6 +56,7 @@ def test_sizes_stay_formulas(function, expected):
         (lambda b, x, s: x[1:, :-1, : s[0]], (N - 1, M - 1, N)),
         (lambda b, x, s: x[-1:, : 2**31 - 1], (1, M, 12)),
         (lambda b, x, s: b.Squeeze(x[:, :1]), (N, 12)),
+        (lambda b, x, s: x[:, :, : s[0] + 12], (N, M, 12)),
         (lambda b, x, s: b.Range(2, s[0], 1), (N - 2,)),
         (lambda b, x, s: b.Range(0.0, b.Cast(s[0], to=np.float32), 1.0), (N,)),
     ],
@@ -80,6 +81,13 @@ def test_a_plan_gets_no_formula_for_sizes_that_the_kernel_refuses(function):
         assert None in built(function).shape
     with pytest.raises(opruntime.Error):
         run(lambda b, x: function(b, x, b.Shape(x)), normal(3, 5, 12), dynamic=True)
+
+
+def test_a_reshape_keeps_the_sizes_beside_one_that_is_fed():
+    def function(b, x, s):
+        return b.Reshape(x, b.Concat([0], b.input("heads", np.int64, [1]), [-1, 2], axis=0))
+
+    assert built(function).shape == ("n", None, None, 2)
 
 
 def onnx_slice(length, start, end, step):
