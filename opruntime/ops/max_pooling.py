@@ -111,7 +111,7 @@ def _export_max_pool_gradient(b: Builder, x: Value, dy: Value, **attributes: Any
 register(
     "MaxPoolGradient",
     Schema(
-        "MaxPool's gradient: each window's dY goes to its first maximum or, with ties=\"all\", to each of them in full.",
+        "MaxPool's gradient: each window's dY goes to its first maximum, or in full to each one if `ties` says all.",
         inputs=(Parameter("X", FLOATS, "T"), Parameter("dY", FLOATS, "T")),
         outputs=(Parameter("dX"),),
         attributes=_GRADIENT_ATTRIBUTES,
