@@ -182,8 +182,8 @@ class _Importer:
         attrs = {} if version is None else {key: value for key, value in version.defaults.items() if key != "is_test"}
         for key, (attribute, home) in _bound_attributes(scope, node).items():
             kind = attribute.type or _implied_type(attribute)
-            if version is not None:
-                version.check_attribute(key, kind)
+            if domain in opsets.NEWEST:
+                opsets.check_attribute(domain, name, opset, key, kind)
             if kind == AttributeProto.GRAPH:
                 home = dataclasses.replace(home, b=scope.b, depth=scope.depth)
                 attrs[key] = self._subgraph(home, attribute.g, name, interface.given_to_body(name, opset, inputs))

@@ -10,7 +10,7 @@ import onnx
 
 from opruntime.errors import Error
 from opruntime.formats.onnx.structure import text
-from opruntime.ir import Metadata, SequenceType, TensorType, Type, Value, dims, onnx_defs, shapes, types
+from opruntime.ir import Dim, Graph, Metadata, SequenceType, TensorType, Type, Value, dims, onnx_defs, shapes, types
 
 MODEL_FIELDS = ("producer_name", "producer_version", "domain", "doc_string")
 
@@ -62,6 +62,28 @@ def _without_sizes(type_: Type, keep_rank: bool) -> Type:
     if not isinstance(type_, TensorType):
         return dataclasses.replace(type_, element=_without_sizes(type_.element, keep_rank=False))
     return TensorType(type_.dtype, shapes.unknown(len(type_.dims)) if keep_rank and type_.dims is not None else None)
+
+
+def output_types(graph: Graph) -> list[Type]:
+    """The outputs' types for a file: the inferred ones, with what the original file declared where they are open."""
+    input_sizes = {size for value in graph.inputs for size in types.innermost(value.type).dims or ()}
+
+    def choose(inferred: Dim, declared: Dim) -> Dim:
+        if isinstance(inferred, int) or dims.public(declared) is None:
+            return inferred
+        is_own_name = not isinstance(declared, int) and declared not in input_sizes
+        return declared if is_own_name or dims.as_symbol(inferred) is None or inferred not in input_sizes else inferred
+
+    def complete(inferred: Type, declared: Type | None) -> Type:
+        if not isinstance(inferred, TensorType) or not isinstance(declared, TensorType) or declared.dims is None:
+            return inferred
+        if inferred.dims is None:
+            return TensorType(inferred.dtype, declared.dims)
+        if len(inferred.dims) != len(declared.dims):
+            return inferred
+        return TensorType(inferred.dtype, map(choose, inferred.dims, declared.dims))
+
+    return [complete(value.type, graph.metadata.declared.get(value.name)) for value in graph.outputs]
 
 
 def read_metadata(model: onnx.ModelProto) -> Metadata:

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from opruntime.errors import Error
+from opruntime.errors import Error, did_you_mean
 from opruntime.ir import onnx_defs
 from opruntime.ir.schema import Schema
 
@@ -27,11 +27,6 @@ class Version:
     @property
     def has_variadic_outputs(self) -> bool:
         return self.schema.outputs[-1].arity == "variadic"
-
-    def check_attribute(self, name: str, kind: int) -> None:
-        if (expected := self.attribute_types.get(name, kind)) != kind:
-            spell = onnx.AttributeProto.AttributeType.Name
-            raise Error(f"attribute {name} must be of type {spell(expected)}, not {spell(kind)}")
 
     def check_presence(self, inputs: Sequence[object], attrs: Mapping[str, Any]) -> None:
         """Refuse a node that lacks a required input or attribute, or has too many inputs."""
@@ -65,3 +60,17 @@ def version(domain: str, name: str, opset: int) -> Version | None:
         {key: int(formal.type) for key, formal in definition.attributes.items()},
         {key: formal.default for key, formal in schema.attributes.items() if formal.default is not None},
     )
+
+
+def check_attribute(domain: str, operator: str, opset: int, name: str, kind: int) -> None:
+    """Refuse an attribute of the wrong type, or one that ONNX's operator lacks even if our record has it.
+
+    Exporters sometimes write an attribute that came in a later opset than the file's, so those pass.
+    """
+    versions = [found for number in (opset, NEWEST[domain]) if (found := version(domain, operator, number))]
+    expected = next((found.attribute_types[name] for found in versions if name in found.attribute_types), None)
+    if versions and expected is None:
+        raise Error(f"it has no attribute {name!r} in opset {opset}.{did_you_mean(name, versions[0].attribute_types)}")
+    if versions and expected != kind:
+        spell = onnx.AttributeProto.AttributeType.Name
+        raise Error(f"attribute {name} must be of type {spell(expected)}, not {spell(kind)}")

@@ -1,9 +1,11 @@
-"""A model's tensors as read-only arrays, wherever their data is: in the message, lifted from the file, or beside it."""
+"""Tensors to read-only arrays and back, wherever their data is: in the message, lifted from the file, or beside it."""
 
 import math
 import mmap
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import BinaryIO
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +15,10 @@ from opruntime.errors import Error
 from opruntime.formats import files
 from opruntime.ir import types
 from opruntime.kernels import memory
+
+_SMALLEST_EXTERNAL = (
+    1024  # bytes; shape inference reads smaller tensors, such as a Reshape's shape, from the model itself
+)
 
 
 class TensorReader:
@@ -116,3 +122,35 @@ def _bit_width(dtype: np.dtype) -> int:
     if dtype.itemsize > 1 or dtype == types.BOOL:
         return 8 * dtype.itemsize
     return ml_dtypes.finfo(dtype).bits if types.is_float(dtype) else ml_dtypes.iinfo(dtype).bits
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """An external data file that is being written, and the name that the model will know it by."""
+
+    stream: BinaryIO
+    location: str
+
+    def append(self, data: bytes | memoryview) -> dict[str, str]:
+        """Add one tensor's bytes, aligned so that they can be mapped, and say where they are."""
+        self.stream.write(bytes(-self.stream.tell() % mmap.ALLOCATIONGRANULARITY))
+        place = {"location": self.location, "offset": str(self.stream.tell()), "length": str(len(data))}
+        self.stream.write(data)
+        return place
+
+
+def write_tensor(tensor: onnx.TensorProto, array: np.ndarray, data_file: DataFile | None) -> None:
+    """Fill in a tensor's type, shape and data."""
+    tensor.data_type = types.onnx_code(array.dtype)
+    tensor.dims.extend(array.shape)
+    if array.dtype == types.STRING:
+        tensor.string_data.extend(onnx.numpy_helper.from_array(array).string_data)
+        return
+    packed = _bit_width(array.dtype) < 8
+    data = onnx.numpy_helper.from_array(array).raw_data if packed else array.ravel().view(np.uint8).data
+    if data_file is None or len(data) < _SMALLEST_EXTERNAL:
+        tensor.raw_data = bytes(data)
+        return
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in data_file.append(data).items():
+        tensor.external_data.add(key=key, value=value)

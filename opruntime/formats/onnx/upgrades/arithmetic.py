@@ -11,6 +11,7 @@ from opruntime.ops.common import cast
 AXES_BECAME_AN_INPUT_IN_18 = tuple(
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 )
+FIRST_HAMMING_COEFFICIENTS = {"alpha": 25 / 46, "beta": 21 / 46}
 
 
 def _with_trailing_ones(b: Builder, x: Value, count: int) -> Value:
@@ -90,4 +91,4 @@ def _transform_axis(b: Builder, call: Call) -> None:
 
 @upgrade("HammingWindow", before=29)
 def _exact_hamming_coefficients(b: Builder, call: Call) -> None:
-    call.attrs.update(alpha=25 / 46, beta=21 / 46)
+    call.attrs.update(FIRST_HAMMING_COEFFICIENTS)
