@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from benchmarks import command, core, inference, memory, mixed_lengths, scaling, startup, training
+from benchmarks import command, core, inference, memory, mixed_lengths, pipelines, scaling, startup, training
 
 command.main(
     __doc__,
     core.BENCHMARK,
     *inference.BENCHMARKS,
+    pipelines.BENCHMARK,
     training.BENCHMARK,
     mixed_lengths.BENCHMARK,
     scaling.BENCHMARK,

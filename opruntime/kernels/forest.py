@@ -156,7 +156,8 @@ class _Tally:
         self._targets = np.zeros(len(leaf), np.intp) if single else None
         self._weights = memory.empty((len(leaf), 1 if single else targets), FLOAT64)
         self._weights[...] = self._nothing
-        self._combine.at(self._weights, (votes.leaves, 0 if single else votes.targets), votes.weights.astype(FLOAT64))
+        cells = votes.leaves if single else votes.leaves * targets + votes.targets
+        self._combine.at(self._weights.ravel(), cells, votes.weights.astype(FLOAT64))
         if self._targets is not None:
             self._targets[votes.leaves] = votes.targets
 

@@ -186,7 +186,8 @@ def _positions(stretch: Stretch, transformation: str, real: Any) -> np.ndarray:
         case "pytorch_half_pixel" if new_length == 1:
             return cells
         case "half_pixel_symmetric":
-            return length / 2 * (1 - new_length / (scale * length)) + (cells + 0.5) / scale - 0.5
+            offset = length / 2 * (1 - new_length / (scale * length))
+            return (offset + (cells.astype(FLOAT64) + 0.5) / scale - 0.5).astype(real)
     return (cells + 0.5) / scale - 0.5
 
 
@@ -211,11 +212,21 @@ def adjoint_taps(stretch: Stretch, method: Method) -> Taps:
     )
 
 
+@functools.lru_cache(maxsize=64)
+def repeats_cells(stretch: Stretch, method: Method) -> bool:
+    """Whether all that happens to the axis is that each cell is repeated a whole number of times."""
+    taps, repeated = axis_taps(stretch, method), np.arange(stretch.length).repeat(stretch.new_length // stretch.length)
+    return taps.weights is None and not taps.outside.size and np.array_equal(taps.sources[:, 0], repeated)
+
+
 def resize(x: np.ndarray, changes: Sequence[Stretch], method: Method, fill: float) -> np.ndarray:
     out = memory.empty(resized_shape(x.shape, changes), x.dtype)
     if not changes or not out.size:
         return out if changes else x
-    return _resample(x, {change.axis: axis_taps(change, method) for change in changes}, fill, out)
+    tables = {change.axis: axis_taps(change, method) for change in changes}
+    if x.ndim > 1 and min(tables) >= x.ndim - 2 and all(repeats_cells(change, method) for change in changes):
+        return _repeat(x, out)
+    return _resample(x, tables, fill, out)
 
 
 def resize_gradient(dy: np.ndarray, shape: Sequence[int], changes: Sequence[Stretch], method: Method) -> np.ndarray:
@@ -231,6 +242,23 @@ def interpolation_dtype(dtype: np.dtype) -> np.dtype:
     if dtype.kind == "O":
         raise Error("strings cannot be interpolated; use the nearest mode")
     return np.promote_types(dtype, FLOAT32) if dtype.kind in "iub" else accumulator(dtype)
+
+
+def _repeat(x: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Enlarge the last two axes by whole factors: widen each row once, then copy it."""
+    rows, across = x.reshape(-1, x.shape[-1]), out.shape[-1] // x.shape[-1]
+    target = out.reshape(len(rows), -1, out.shape[-1])
+
+    def repeat_rows(part: slice) -> None:
+        if across == 2 and x.itemsize == 4:  # one multiplication writes a cell into both halves of a wider integer
+            wide = rows[part].view(np.uint32).astype(np.uint64, order="C")
+            wide *= 2**32 + 1
+            target[part] = wide.view(x.dtype)[:, None]
+        else:
+            target[part] = rows[part].repeat(across, axis=1)[:, None]
+
+    parallel_for(len(rows), repeat_rows, x.size // 2, max(1, _BLOCK // rows.shape[1]))
+    return out
 
 
 def _resample(x: np.ndarray, tables: Mapping[int, Taps], fill: float, out: np.ndarray) -> np.ndarray:
@@ -261,11 +289,6 @@ def _resample(x: np.ndarray, tables: Mapping[int, Taps], fill: float, out: np.nd
 
 
 def _apply(x: np.ndarray, axis: int, taps: Taps, out: np.ndarray | None) -> np.ndarray:
-    if taps.weights is None and axis == x.ndim - 1 and (factor := _repeats(taps, x.shape[axis])):
-        out = np.empty((*x.shape[:-1], len(taps.sources)), x.dtype) if out is None else out
-        for phase in range(factor):
-            out[..., phase::factor] = x
-        return out
     out = x.take(taps.sources[:, 0], axis, out, mode="clip")
     if taps.weights is not None:
         weights = taps.weights.T.astype(x.dtype, order="C").reshape(-1, out.shape[axis], *[1] * (x.ndim - axis - 1))
@@ -276,9 +299,3 @@ def _apply(x: np.ndarray, axis: int, taps: Taps, out: np.ndarray | None) -> np.n
             term *= weight
             out += term
     return out
-
-
-def _repeats(taps: Taps, length: int) -> int | None:
-    """The small whole factor by which the table repeats each cell, if that is all it does."""
-    factor = len(taps.sources) // length
-    return factor if 1 <= factor <= 4 and np.array_equal(taps.sources[:, 0], np.arange(length).repeat(factor)) else None

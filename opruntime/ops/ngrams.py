@@ -1,5 +1,6 @@
 """TfIdfVectorizer: counting a vocabulary's n-grams in rows of tokens."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -52,7 +53,7 @@ def _pool_sections(attributes: Mapping[str, Any]) -> dict[int, slice]:
     """Where the n-grams of each length lie in the pool."""
     pool = attributes["pool_strings"] or attributes["pool_int64s"] or ()
     bounds = [*attributes["ngram_counts"], len(pool)]
-    sections = {length: slice(*ends) for length, ends in enumerate(zip(bounds, bounds[1:]), 1)}
+    sections = {length: slice(*ends) for length, ends in enumerate(itertools.pairwise(bounds), 1)}
     if any(not 0 <= each.start <= each.stop or (each.stop - each.start) % n for n, each in sections.items()):
         raise Error("ngram_counts must divide the pool into whole 1-grams, 2-grams and so on")
     count, columns = sum((each.stop - each.start) // n for n, each in sections.items()), attributes["ngram_indexes"]
@@ -80,10 +81,9 @@ def _prepare(**attributes: Any) -> Callable[..., np.ndarray]:
         if tokens.size and attributes["min_gram_length"] <= length <= attributes["max_gram_length"]:
             tables[length] = _Grams(tokens, columns[first : first + len(tokens)], len(pool))
         first += len(tokens)
-    # Exporters and ONNX Runtime list the weights by output column, not in the pool's order.
     weights = memory.zeros([width], np.float32) + 1
     if attributes["weights"] and mode != "TF":
-        weights[: len(columns)] = attributes["weights"][:width]
+        weights[columns] = attributes["weights"]
 
     def vectorize(x: np.ndarray) -> np.ndarray:
         out = memory.zeros(_output_shape(x.shape, width), np.float32)

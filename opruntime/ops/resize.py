@@ -80,12 +80,25 @@ def _resize_gradient(b: Builder, node: Node, dy: Value) -> Value:
 
 def _export_resize(b: Builder, x: Value, roi: Any = None, scales: Any = None, sizes: Any = None, **attrs: Any) -> Any:
     """Later opsets want unused inputs left out, and dropped the transformation that lies half a cell further on."""
+    inputs = (_present(roi), _unambiguous(b, x, _present(scales), attrs["axes"]), _present(sizes))
     shifted = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}.get(attrs["nearest_mode"])
     if (attrs["coordinate_transformation_mode"], attrs["mode"]) == ("tf_half_pixel_for_nn", "nearest") and shifted:
         attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode=shifted)
-    elif all(vector is _present(vector) for vector in (roi, scales, sizes)):
+    elif all(new is old for new, old in zip(inputs, (roi, scales, sizes))):
         return None
-    return b.Resize(x, _present(roi), _present(scales), _present(sizes), **attrs)
+    return b.Resize(x, *inputs, **attrs)
+
+
+def _unambiguous(b: Builder, x: Value, scales: Value | None, axes: Sequence[int] | None) -> Value | None:
+    """10 * 0.7f is 7 in float32 but under 7 in float64, where ONNX's checker computes. One step up, both give 7."""
+    if scales is None or scales.const is None or not x.has_rank:
+        return scales
+    lengths = [x.dims[axis] for axis in resampling.resized_axes(x.rank, axes, scales.const.size)]
+    short = [
+        isinstance(length, int) and int(length * scale) != resampling.scaled_length(length, scale)
+        for length, scale in zip(lengths, scales.const.tolist())
+    ]
+    return b.constant(np.where(short, np.nextafter(scales.const, np.inf), scales.const)) if any(short) else scales
 
 
 register(

@@ -1,21 +1,23 @@
 """What a spectrogram is weighted with: the Hann, Hamming and Blackman windows, and the mel filter bank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import NoGradient, TensorType, Value, register
+from opruntime.ir import Builder, NoGradient, TensorType, Value, register
 from opruntime.ir.types import as_dtype
 from opruntime.kernels import memory
+from opruntime.ops.common import cast
 from opruntime.ops.fourier import known_size
 
 
-def _register_window(name: str, coefficients: Sequence[float]) -> None:
+def _register_window(name: str, coefficients_of: Callable[..., Sequence[float]], **fields: Any) -> None:
     """A window that is a sum of cosines of 0, 1, ... periods."""
 
-    def window(size: np.ndarray, *, periodic: int, output_datatype: int) -> np.ndarray:
-        length = size.item()
+    def window(size: np.ndarray, *, periodic: int, output_datatype: int, **shape: float) -> np.ndarray:
+        length, coefficients = size.item(), coefficients_of(**shape)
         if length < 0:
             raise Error(f"a window cannot have size {length}")
         memory.check_size([length, len(coefficients)], np.float64)
@@ -25,15 +27,24 @@ def _register_window(name: str, coefficients: Sequence[float]) -> None:
 
     register(
         name,
-        infer=lambda size, *, periodic, output_datatype: TensorType(output_datatype, [known_size(size)]),
+        infer=lambda size, *, output_datatype, **_: TensorType(output_datatype, [known_size(size)]),
         kernel=window,
         gradient=NoGradient("its only input is a size", zero=True),
+        **fields,
     )
 
 
-_register_window("HannWindow", [0.5, -0.5])
-_register_window("HammingWindow", [25 / 46, -21 / 46])
-_register_window("BlackmanWindow", [0.42, -0.5, 0.08])
+def _export_hamming(
+    b: Builder, size: Value, *, alpha: float, beta: float, periodic: int, output_datatype: int
+) -> Value:
+    """Older opsets fix other coefficients, and a raised Hann window means the same in all of them."""
+    hann = b.HannWindow(size, periodic=periodic, output_datatype=np.float64)
+    return cast(b, alpha - beta + 2 * beta * hann, as_dtype(output_datatype))
+
+
+_register_window("HannWindow", lambda: [0.5, -0.5])
+_register_window("HammingWindow", lambda alpha, beta: [alpha, -beta], export=_export_hamming)
+_register_window("BlackmanWindow", lambda: [0.42, -0.5, 0.08])
 
 
 def _infer_mel(bands: Value, dft_length: Value, *_: Value, output_datatype: int) -> TensorType:

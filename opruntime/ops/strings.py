@@ -42,7 +42,7 @@ register(
     gradient=_TEXT,
 )
 
-_CASE_CHANGES = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
+_CASE_CHANGES: dict[str, Callable[[str], str]] = {"NONE": str, "LOWER": str.lower, "UPPER": str.upper}
 
 
 def _check_one_row(shape: Sequence[Dim]) -> None:

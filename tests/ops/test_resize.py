@@ -60,6 +60,12 @@ def test_integers_round_and_saturate():
     assert y.tolist() == [0, 0, 0, 58, 197, 255, 255, 255]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8, np.float64])
+def test_whole_factors_repeat_cells_of_any_strides(dtype):
+    x = np.arange(24).astype(dtype).reshape(4, 3, 2).T
+    np.testing.assert_array_equal(run(resize(scales=[1, 3, 2]), x), x.repeat(3, axis=1).repeat(2, axis=2))
+
+
 def test_an_empty_batch_stays_empty():
     assert run(resize(scales=[1, 2], mode="linear"), np.zeros((0, 3), np.float32)).shape == (0, 6)
 
@@ -89,7 +95,11 @@ GRADIENT_CASES = {
     "antialias": (resize(scales=[1, 1, 0.5, 0.3], mode="linear", antialias=1), IMAGE),
     "crop": (resize(roi=ROI, sizes=[2, 3, 4, 6], mode="linear", **CROP), IMAGE),
     "aspect ratio": (resize(sizes=[4, 4], axes=[2, 3], mode="linear", keep_aspect_ratio_policy="not_larger"), IMAGE),
-    "sizes at run time": (lambda b, x, n: b.Resize(x, sizes=n, mode="linear"), IMAGE, np.array([2, 3, 6, 4])),
+    "sizes at run time": (
+        lambda b, x, n: b.Resize(x, sizes=b.Reshape(n, [4]), mode="linear"),
+        IMAGE,
+        np.array([2, 3, 6, 4]),
+    ),
 }
 
 

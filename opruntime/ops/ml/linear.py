@@ -9,7 +9,7 @@ from opruntime.errors import Error
 from opruntime.ir import Builder, TensorType, Value, shapes
 from opruntime.ops.common import cast
 from opruntime.ops.ml.common import register_ml, rows_and_features, strings_or_integers
-from opruntime.ops.ml.scores import POST_TRANSFORM, build_transform
+from opruntime.ops.ml.scores import POST_TRANSFORM, build_transform, for_binary, for_columns
 
 
 def _row_count(x: Value, targets: int, attributes: Mapping[str, Any]) -> Any:
@@ -36,7 +36,7 @@ def _infer_regressor(x: Value, *, targets: int, **attributes: Any) -> TensorType
 
 
 def _expand_regressor(b: Builder, x: Value, *, targets: int, post_transform: str, **attributes: Any) -> Value:
-    return build_transform(b, _scores(b, x, targets, attributes), post_transform)
+    return build_transform(b, _scores(b, x, targets, attributes), for_columns(post_transform, targets))
 
 
 register_ml(
@@ -64,8 +64,8 @@ def _expand_classifier(b: Builder, x: Value, *, post_transform: str, **attribute
     if targets == len(labels):
         return b.Gather(labels, b.ArgMax(scores, axis=1, keepdims=0)), build_transform(b, scores, post_transform)
     # One score for two classes is the second's.
-    both = b.Concat(1 - scores if post_transform in ("NONE", "PROBIT") else -scores, scores, axis=1)
-    return b.Gather(labels, cast(b, scores[:, 0] > 0, np.int64)), build_transform(b, both, post_transform)
+    both = b.Concat(-scores if post_transform == "LOGISTIC" else 1 - scores, scores, axis=1)
+    return b.Gather(labels, cast(b, scores[:, 0] > 0, np.int64)), build_transform(b, both, for_binary(post_transform))
 
 
 register_ml(

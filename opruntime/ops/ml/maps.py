@@ -13,7 +13,7 @@ from opruntime.kernels.lookup import KeyIndex
 from opruntime.ops.ml.common import as_rows, register_ml, rows_and_features, strings_or_integers
 
 _NOT_THROUGH_MAPS = NoGradient("gradients do not flow through maps; differentiate the tensor next to it")
-_CAST_DTYPES = {"TO_FLOAT": FLOAT32, "TO_INT64": INT64, "TO_STRING": STRING}
+_CAST_DTYPES: dict[str, np.dtype] = {"TO_FLOAT": FLOAT32, "TO_INT64": INT64, "TO_STRING": STRING}
 
 
 def _infer_zip_map(x: Value, **attributes: Any) -> SequenceType:

@@ -21,6 +21,16 @@ def _probit(p: Any, log: Callable[[Any], Any], sqrt: Callable[[Any], Any], sign:
     return math.sqrt(2) * sign(x) * sqrt(abs(sqrt(middle * middle - logarithm / a) - middle))
 
 
+def for_columns(name: str, columns: int) -> str:
+    """The transform of a regressor with this many targets. A lone score takes only PROBIT."""
+    return name if columns > 1 or name == "PROBIT" else "NONE"
+
+
+def for_binary(name: str) -> str:
+    """The transform of two classes' scores that both come from one. They take no softmax."""
+    return "NONE" if name.startswith("SOFTMAX") else name
+
+
 def transform(scores: np.ndarray, name: str) -> np.ndarray:
     if name == "NONE":
         return scores

@@ -10,7 +10,7 @@ from opruntime.ir import Attribute, NoGradient, TensorType, Value, dims, shapes
 from opruntime.ir.types import FLOAT32
 from opruntime.kernels import memory, svm
 from opruntime.ops.ml.common import as_rows, register_ml, rows_and_features, strings_or_integers
-from opruntime.ops.ml.scores import POST_TRANSFORM, transform
+from opruntime.ops.ml.scores import POST_TRANSFORM, for_binary, transform
 
 _ATTRIBUTES = {
     "kernel_type": Attribute("string", "LINEAR", choices=("LINEAR", "POLY", "RBF", "SIGMOID")),
@@ -68,7 +68,7 @@ def _prepare_regressor(
     decide = _decision_function(attributes, _feature_count(attributes, n_supports, 1, 1, 1), coefficients)
     if one_class:
         return lambda x: np.where(decide(x) > 0, np.float32(1), np.float32(-1))
-    return lambda x: transform(decide(x), post_transform)
+    return decide  # ONNX Runtime applies no post_transform here
 
 
 register_ml(
@@ -112,6 +112,7 @@ def _prepare_classifier(*, post_transform: str, **attributes: Any) -> Callable[.
     first, second = np.triu_indices(0 if linear else classes, 1)
     decide = _decision_function(attributes, features, None if linear else _pair_coefficients(attributes, first, second))
     slopes, offsets = (np.array(attributes[name] or (), FLOAT32) for name in ("prob_a", "prob_b"))
+    name = for_binary(post_transform) if classes == 2 and not linear and not slopes.size else post_transform
 
     def classify(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         votes = scores = decide(x)
@@ -121,8 +122,8 @@ def _prepare_classifier(*, post_transform: str, **attributes: Any) -> Callable[.
             if slopes.size:
                 scores = svm.couple(transform(-(scores * slopes + offsets), "LOGISTIC"), classes)
             elif classes == 2:
-                scores = np.hstack([-scores, scores])
-        return labels[votes.argmax(axis=1)], transform(scores, post_transform)
+                scores = np.hstack([-scores if post_transform in ("NONE", "LOGISTIC") else 1 - scores, scores])
+        return labels[votes.argmax(axis=1)], transform(scores, name)
 
     return classify
 

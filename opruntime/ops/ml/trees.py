@@ -11,7 +11,7 @@ from opruntime.ir.types import FLOAT32, FLOAT64, INT64
 from opruntime.kernels.forest import Forest, Mode, Nodes, Votes
 from opruntime.kernels.lookup import KeyIndex
 from opruntime.ops.ml.common import as_rows, register_ml, rows_and_features, strings_or_integers
-from opruntime.ops.ml.scores import POST_TRANSFORM, TRANSFORMS, transform
+from opruntime.ops.ml.scores import POST_TRANSFORM, TRANSFORMS, for_binary, for_columns, transform
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # in the order of TreeEnsemble's numbers
 _STEPS = NoGradient("a tree's output is a step function of its features, whose zero gradient would mislead")
@@ -138,7 +138,7 @@ def _prepare_regressor(*, aggregate_function: str, post_transform: str, **attrib
     targets = _target_count(attributes["n_targets"])
     forest = Forest(*_read_forest(attributes, "target"), targets, aggregate_function)
     base = _base_values(attributes, targets)
-    return lambda x: transform((forest(as_rows(x)) + base).astype(FLOAT32), post_transform)
+    return lambda x: transform((forest(as_rows(x)) + base).astype(FLOAT32), for_columns(post_transform, targets))
 
 
 register_ml(
@@ -164,16 +164,18 @@ def _prepare_classifier(*, post_transform: str, **attributes: Any) -> Callable[.
     base = _base_values(attributes, len(labels))
     # Two classes of which only one has weights share one score: the second's probability, or its margin.
     binary = len(labels) == 2 and np.unique(votes.targets).tolist() in ([0], [1])
-    is_probability = post_transform in ("NONE", "PROBIT") and (votes.weights >= 0).all()
+    is_probability = (votes.weights >= 0).all()
     if binary:
         base, votes = base[votes.targets[0] % len(base)], Votes(votes.leaves, 0 * votes.targets, votes.weights)
     forest = Forest(nodes, roots, votes, 1 if binary else len(labels), "SUM")
 
     def classify(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scores = (forest(as_rows(x)) + base).astype(FLOAT32)
-        if binary:
-            scores = np.hstack([1 - scores if is_probability else -scores, scores])
-        return labels[scores.argmax(axis=1)], transform(scores, post_transform)
+        if not binary:
+            return labels[scores.argmax(axis=1)], transform(scores, post_transform)
+        chosen = labels.take(scores[:, 0] > (0.5 if is_probability else 0))
+        first = 1 - scores if is_probability and post_transform != "LOGISTIC" else -scores
+        return chosen, transform(np.hstack([first, scores]), for_binary(post_transform))
 
     return classify
 
