@@ -113,12 +113,13 @@ def _slice(x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: Any = None
 def _slice_gradient(b: Builder, node: Node, dy: Value) -> Value:
     x, *bounds = node.operands[0], *node.inputs[1:]
     ranges = slice_ranges(x, *bounds)  # type: ignore[arg-type]
-    if ranges and all(step == 1 for _, _, step in ranges):
-        begins = [first for first, _, _ in ranges]
-        ends = [length - first - count for length, (first, count, _) in zip(x.dims, ranges)]
-        if all(isinstance(pad, int) for pad in begins + ends):
-            return b.Pad(dy, begins + ends)
-    return b.SliceGradient(dy, shape_of(b, x), *bounds)
+    if not ranges or not all(isinstance(first, int) and step == 1 for first, _, step in ranges):
+        return b.SliceGradient(dy, shape_of(b, x), *bounds)
+    begins = [first for first, _, _ in ranges]
+    ends = [length - first - count for length, (first, count, _) in zip(x.dims, ranges)]
+    if all(isinstance(pad, int) for pad in ends):
+        return b.Pad(dy, begins + ends)
+    return b.Pad(dy, b.Concat(begins, b.Shape(x) - b.Shape(node.output) - begins, axis=0))
 
 
 register("Slice", infer=_infer_slice, contents=moves_contents(_slice), kernel=_slice, gradient=_slice_gradient)

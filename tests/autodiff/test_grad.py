@@ -19,7 +19,11 @@ def names(values):
 
 GRADIENT_CASES = {
     "SumToShape": (lambda b, x: b.SumToShape(x * x, [3, 1]), normal(2, 3, 4)),
-    "SumToShape at run time": (lambda b, x, shape: b.SumToShape(x * x, shape), normal(2, 3, 4), np.array([1, 4])),
+    "SumToShape at run time": (
+        lambda b, x, shape: b.SumToShape(x * x, b.Reshape(shape, [2])),
+        normal(2, 3, 4),
+        np.array([1, 4]),
+    ),
     "CheckShape": (lambda b, x: b.CheckShape(x * x, [2, 3]), X),
     "broadcasting both ways": (lambda b, x, y: x * y * y, normal(2, 1, 4), normal(3, 1)),
 }

@@ -66,3 +66,10 @@ GRADIENT_CASES = {
 @pytest.mark.parametrize("case", GRADIENT_CASES)
 def test_gradient(case):
     assert_differentiates(*GRADIENT_CASES[case])
+
+
+def test_wrapping_a_short_axis_many_times():
+    x, attributes = np.array([[[1.0, 2.0]]]), {"pads": [200, 200, 0, 198], "mode": "wrap"}
+    y = run(lambda b, x: b.PadImage(x, **attributes), x)
+    np.testing.assert_array_equal(y, np.tile(x, (1, 201, 200)))
+    np.testing.assert_array_equal(run(lambda b, y: b.PadImageGradient(y, **attributes), y), x * 201 * 200)
