@@ -17,6 +17,7 @@ from opruntime.kernels.pool import parallel_for
 from opruntime.kernels.precision import accumulator
 
 _BLOCK = 1 << 16  # elements that go through all the passes together, so that they stay in cache
+_TIE = 1e-6  # a position this close to halfway between two cells is a tie that rounding has blurred
 _FINEST_EXACT_SCALE = 256  # scales in steps of 1/256 multiply in integers, which symbolic sizes can follow
 
 
@@ -160,8 +161,8 @@ def axis_taps(stretch: Stretch, method: Method) -> Taps:
 
 
 _ROUNDINGS: dict[str, Any] = {
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5 - _TIE),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }

@@ -187,22 +187,23 @@ def test_an_unknown_category_can_be_an_error():
         run(node("OneHotEncoder", cats_strings=["b", "a"], zeros=0), WORDS)
 
 
-GRADIENT_CASES = {
+EXACT_GRADIENT_CASES = {
     "imputer": (node("Imputer", imputed_value_floats=[7.0], replaced_value_float=5.0), normal(4, 3)),
     "extractor": (node("ArrayFeatureExtractor"), normal(4, 3), np.array([2, 0, 2])),
 }
 # These round to float32 whatever they are given, so their finite differences need a long step.
 FLOAT32_GRADIENT_CASES = ["scaler", "L2 norm", "feature vectorizer", "linear regressor", "linear SOFTMAX"]
+GRADIENT_CASES = {**EXACT_GRADIENT_CASES, **{case: CASES[case] for case in FLOAT32_GRADIENT_CASES}}
 
 
-@pytest.mark.parametrize("case", GRADIENT_CASES)
+@pytest.mark.parametrize("case", EXACT_GRADIENT_CASES)
 def test_gradients(case):
     assert_differentiates(*GRADIENT_CASES[case])
 
 
 @pytest.mark.parametrize("case", FLOAT32_GRADIENT_CASES)
 def test_float32_gradients(case):
-    function, *arrays = CASES[case]
+    function, *arrays = GRADIENT_CASES[case]
     graph, feeds = make_graph(function, *(X for _ in arrays))
     backward = opruntime.grad(graph, {graph.outputs[-1].name: "dy"}, ["x0"])
     dy, direction = (

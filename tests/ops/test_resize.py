@@ -49,6 +49,14 @@ def test_odd_attributes_match_onnxruntime(keywords):
     assert_matches_onnxruntime(resize(**keywords), normal(2, 3, 10, 9, dtype=np.float32))
 
 
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+def test_ties_survive_rounding_errors(rounding):
+    def resized(b, x):
+        return [b.Resize(x, sizes=[size], nearest_mode=rounding) for size in range(2, 40)]
+
+    assert_matches_onnxruntime(resized, np.arange(30, dtype=np.float32))
+
+
 def test_binary_fractions_keep_sizes_symbolic():
     b = opruntime.Builder()
     y = b.Resize(b.input("x", np.float32, ["n", "c", "h", "w"]), scales=[1, 2, 0.5, 0.7])

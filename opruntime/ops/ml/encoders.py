@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import NoGradient, TensorType, Value
+from opruntime.ir import Builder, NoGradient, TensorType, Value
 from opruntime.ir.types import FLOAT32, INT64, STRING, is_float
 from opruntime.kernels import memory
 from opruntime.kernels.lookup import KeyIndex
@@ -49,7 +49,20 @@ def _prepare_label_encoder(**attributes: Any) -> Callable[..., np.ndarray]:
     return _translator(keys, values, attributes[f"default_{kind}"])
 
 
-register_ml("LabelEncoder", infer=_infer_label_encoder, prepare=_prepare_label_encoder, gradient=_LOOKUP)
+def _export_label_encoder(b: Builder, x: Value, *, keys_floats: Any, **attributes: Any) -> Value | None:
+    """A NaN key is sure to match only from opset 4, which giving the keys as a tensor asks for."""
+    if not np.isnan(keys_floats or ()).any():
+        return None
+    return b.LabelEncoder(x, **{**attributes, "keys_tensor": np.array(keys_floats, FLOAT32)})
+
+
+register_ml(
+    "LabelEncoder",
+    infer=_infer_label_encoder,
+    prepare=_prepare_label_encoder,
+    export=_export_label_encoder,
+    gradient=_LOOKUP,
+)
 
 
 def _infer_category_mapper(x: Value, *, cats_strings: Any, cats_int64s: Any, **_: Any) -> TensorType:

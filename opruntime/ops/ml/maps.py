@@ -6,7 +6,20 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, MapType, NoGradient, SequenceType, TensorType, Value, shapes, types
+from opruntime.ir import (
+    Attribute,
+    Builder,
+    MapType,
+    NoGradient,
+    Parameter,
+    Schema,
+    SequenceType,
+    TensorType,
+    Value,
+    register,
+    shapes,
+    types,
+)
 from opruntime.ir.types import FLOAT32, INT64, STRING
 from opruntime.kernels import memory
 from opruntime.kernels.lookup import KeyIndex
@@ -48,16 +61,11 @@ def _blanks(length: int, dtype: np.dtype, blank_string: str) -> np.ndarray:
     return out
 
 
-def _infer_dict_vectorizer(x: Value, *, dtype: int, **attributes: Any) -> TensorType:
+def _infer_map_to_row(x: Value, *, dtype: int, **attributes: Any) -> TensorType:
     return TensorType(dtype, [1, len(strings_or_integers(attributes, "string_vocabulary", "int64_vocabulary"))])
 
 
-def _specialise_dict_vectorizer(x: Value, **attributes: Any) -> dict[str, int]:
-    key = STRING if attributes["string_vocabulary"] else INT64
-    return {"dtype": types.onnx_code(_value_dtype(x, key))}
-
-
-def _prepare_dict_vectorizer(*, dtype: int, **attributes: Any) -> Callable[..., np.ndarray]:
+def _prepare_map_to_row(*, dtype: int, **attributes: Any) -> Callable[..., np.ndarray]:
     vocabulary = strings_or_integers(attributes, "string_vocabulary", "int64_vocabulary")
     index = KeyIndex(vocabulary)
 
@@ -69,15 +77,30 @@ def _prepare_dict_vectorizer(*, dtype: int, **attributes: Any) -> Callable[..., 
     return vectorize
 
 
-register_ml(
-    "DictVectorizer",
-    # A dict does not say what type its values have, so the node remembers.
-    attributes={"dtype": Attribute("int")},
-    specialise=_specialise_dict_vectorizer,
-    infer=_infer_dict_vectorizer,
-    prepare=_prepare_dict_vectorizer,
+register(
+    "MapToRow",
+    Schema(
+        "DictVectorizer, told the element type of the map's values, which a dict does not record.",
+        inputs=(Parameter("X"),),
+        outputs=(Parameter("Y"),),
+        attributes={
+            "string_vocabulary": Attribute("strings"),
+            "int64_vocabulary": Attribute("ints"),
+            "dtype": Attribute("int", required=True),
+        },
+    ),
+    infer=_infer_map_to_row,
+    prepare=_prepare_map_to_row,
+    export=lambda b, x, *, dtype, **vocabulary: b.DictVectorizer(x, **vocabulary),
     gradient=_NOT_THROUGH_MAPS,
 )
+
+
+def _expand_dict_vectorizer(b: Builder, x: Value, **vocabulary: Any) -> Value:
+    return b.MapToRow(x, dtype=_value_dtype(x, STRING if vocabulary["string_vocabulary"] else INT64), **vocabulary)
+
+
+register_ml("DictVectorizer", expand=_expand_dict_vectorizer, gradient=_NOT_THROUGH_MAPS)
 
 
 def _infer_cast_map(x: Value, *, cast_to: str, map_form: str, max_map: int) -> TensorType:
