@@ -14,7 +14,8 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.kernels import blas, memory
 
-_THREADED_STEP = 1 << 21  # multiplications in one step from which sharing it among threads pays
+_THREADED_STEP = 1 << 23  # multiplications in one step from which sharing it among threads pays
+_LONG_RUN = 1 << 20  # multiplications in all steps from which holding off BLAS's own threads is worth its cost
 
 
 class Activation(NamedTuple):
@@ -181,7 +182,7 @@ def run(
     finals = [memory.empty((len(directions), batch, size), x.dtype) for _ in initial]
     work = batch * directions[0].r.size
     ops = Primitives(blas.matmul if work >= _THREADED_STEP else np.matmul, np.transpose, _split, _activate, _gates)
-    with blas.single_threaded() if steps * work >= _THREADED_STEP else contextlib.nullcontext():
+    with blas.single_threaded() if steps * work >= _LONG_RUN else contextlib.nullcontext():
         for index, direction in enumerate(directions):
             bias, step = cell(ops, direction)
             projected = blas.matmul(x, direction.w.T)

@@ -3,7 +3,15 @@ import pytest
 
 import opruntime
 from opruntime.ir import rewriting
-from tests.support import assert_close, assert_differentiates, assert_matches_onnxruntime, make_graph, normal, run
+from tests.support import (
+    assert_close,
+    assert_differentiates,
+    assert_exports,
+    assert_matches_onnxruntime,
+    make_graph,
+    normal,
+    run,
+)
 
 
 def loop(b, limit, condition, initial, step):
@@ -20,7 +28,7 @@ def branch(b, condition, then, otherwise):
 
 
 def choose(b, x, y, flag):
-    return branch(b, flag, lambda t: (t.Sin(t.Mul(x, y)), x), lambda e: (e.Mul(x, x), e.Cos(y)))
+    return branch(b, flag, lambda t: (t.Sin(t.Mul(x, y)), x), lambda e: (e.Mul(x, x), e.Cos(y)[None]))
 
 
 def counted(b, x, w, trips):
@@ -73,6 +81,15 @@ def reading_back(b, x, w):
     return b.ConcatFromSequence(loop(b, 2, None, [b.SequenceConstruct(x)], step), axis=0)
 
 
+def carrying_an_optional(b, x):
+    def step(body, i, maybe):
+        present = body.OptionalHasElement(maybe)
+        y = branch(body, present, lambda t: [t.Sin(t.OptionalGetElement(maybe) * x)], lambda e: [e.Cos(x)])
+        return None, body.Optional(y)
+
+    return b.OptionalGetElement(loop(b, 3, None, [b.Optional(type=x.type)], step))
+
+
 def scanning(**attributes):
     def function(b, h, xs, ys, w):
         body = b.subgraph()
@@ -111,6 +128,7 @@ GRADIENT_CASES = {
     "Loop, nested": (nested, normal(3), normal(3, seed=1)),
     "Loop, appending": (appending, normal(3, 2), normal(2)),
     "Loop, reading back": (reading_back, normal(2), normal(2, seed=1)),
+    "Loop, carrying an optional": (carrying_an_optional, normal(2)),
     "Scan": (scanning(), normal(3), normal(4, 3), normal(4, 3, seed=1), normal()),
     "Scan, odd walks": (scanning(**ODD_WALKS), normal(3), normal(3, 4), normal(4, 3), normal(3, seed=1)),
     "Scan, captured sequence": (scanning_with_a_sequence, normal(2), normal(2, 3), normal(2, seed=1)),
@@ -195,12 +213,13 @@ def squeeze_if_single(b, x, condition=None):
 
 @pytest.mark.parametrize(("shape", "expected"), [((1, 3), (3,)), ((2, 3), (2, 3))])
 def test_a_branch_that_is_not_taken_may_be_ill_typed(shape, expected):
-    graph, feeds = make_graph(squeeze_if_single, normal(2, 3), dynamic=True)
+    graph, _ = make_graph(squeeze_if_single, normal(2, 3), dynamic=True)
     assert graph.outputs[0].shape is None
     graph = rewriting.retype(graph, [opruntime.ir.TensorType(np.float64, shape)])
     assert graph.outputs[0].shape == expected
     _, gradient = opruntime.Session(opruntime.grad(graph, "y0", "x0")).run(None, {"x0": normal(*shape)})
     assert_close(gradient, np.ones(shape))
+    assert_exports(graph, {"x0": normal(*shape)})
 
 
 def test_an_ill_typed_branch_fails_when_it_is_taken():
@@ -220,7 +239,7 @@ def test_typing_nested_loops_is_not_exponential(monkeypatch):
 
         return loop(b, 1, None, [x], step)
 
-    graph, feeds = make_graph(lambda b, x: nest(b, x, 11), np.ones(1, np.float32))
+    graph, _ = make_graph(lambda b, x: nest(b, x, 11), np.ones(1, np.float32))
     passes, retype = [], rewriting.retype
     monkeypatch.setattr(rewriting, "retype", lambda *arguments: passes.append(1) or retype(*arguments))
     rewriting.rewrite(graph)

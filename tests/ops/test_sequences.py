@@ -15,6 +15,10 @@ def unbind_and_stack(b, x):
     return b.Sin(b.ConcatFromSequence(b.SplitToSequence(x, axis=1, keepdims=0), axis=-1, new_axis=1))
 
 
+def unbind_as_torch_does(b, x):
+    return b.Sin(b.SequenceAt(b.SplitToSequence(x, 1, keepdims=0), 1))
+
+
 def edit(b, x, y, position):
     items = b.SequenceInsert(b.SequenceConstruct(x, b.Sin(y), x * x), b.Cos(x), position)
     items = b.SequenceInsert(b.SequenceErase(b.SequenceErase(items), position), y)
@@ -49,6 +53,7 @@ def optional_read_twice(b, x):
 GRADIENT_CASES = {
     "split and read": (split_and_read, normal(3, 5)),
     "unbind and stack": (unbind_and_stack, normal(2, 3, 4)),
+    "unbind as torch does": (unbind_as_torch_does, normal(3, 2)),
     "edit from the front": (edit, normal(2, 3), normal(4, 3), np.array(1)),
     "edit from the back": (edit, normal(2, 3), normal(4, 3), np.array(-2, np.int32)),
     "map": (map_items, normal(5, 2), normal(2), normal()),
@@ -83,8 +88,9 @@ def test_an_empty_sequence_takes_the_type_of_its_first_item():
     assert b.ConcatFromSequence(items, axis=1, new_axis=1).shape == ("n", None, 2)
 
 
-def test_a_vector_unbinds_into_scalars():
-    assert_close(run(lambda b, x: b.SplitToSequence(x, keepdims=0), np.arange(3)), [0, 1, 2])
+@pytest.mark.parametrize(("split", "expected"), [(None, [0, 1, 2]), (1, [0, 1, 2]), (2, [[0, 1], [2]])])
+def test_only_parts_of_one_lose_their_axis(split, expected):
+    assert_close(run(lambda b, x: b.SplitToSequence(x, split, keepdims=0), np.arange(3)), expected)
 
 
 @pytest.mark.parametrize(

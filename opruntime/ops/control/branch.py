@@ -84,6 +84,14 @@ def _gradient(b: Builder, node: Node, dys: Sequence[Value | None], wanted: Seque
     return [None, *by_position(len(captured), wrt, gradients)]
 
 
+def _export(b: Builder, condition: Value, *captured: Value, **attributes: Any) -> tuple[Value, ...] | None:
+    """Other runtimes refuse a model for an ill-typed branch, so leave out one that is never taken."""
+    if not attributes["faults"] or condition.const is None:
+        return None
+    (name,) = _possible(condition, None)
+    return tuple(call(b, attributes[name], captured))
+
+
 register(
     "If",
     inputs=(Parameter("cond", tensors("bool")), Parameter("captured", arity="variadic")),
@@ -91,5 +99,6 @@ register(
     specialise=_specialise,
     infer=_infer,
     kernel=_kernel,
+    export=_export,
     gradient=_gradient,
 )

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir import Dim, Graph, Parameter, Type, Value, dims, register, shapes
+from opruntime.ir import Builder, Dim, Graph, Parameter, Type, Value, dims, register, shapes
+from opruntime.ir.registry import lookup
+from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
 from opruntime.kernels import memory
 from opruntime.ops.control.bodies import CAPTURES, DERIVED, retype_iterated, split_at
 from opruntime.ops.control.merging import seen_from_outside
@@ -52,6 +54,16 @@ def _kernel(*inputs: Any, body: Callable[..., Sequence[Any]], rows: Rows, **attr
     return (*states, *(np.moveaxis(y[:: -1 if walk.backwards else 1], 0, walk.axis) for y, walk in zip(stacked, walks)))
 
 
+def _export(b: Builder, *inputs: Value, body: Graph, **attributes: Any) -> tuple[Value, ...] | None:
+    """ONNX Runtime goes wrong when a Scan's body returns one of its inputs directly."""
+    if set(body.inputs).isdisjoint(body.outputs):
+        return None
+    copy, copies = start_copy(body)
+    copy_nodes(copy, body.nodes, copies)
+    outputs = [copy.Identity(copies[y]) if y in body.inputs else copy_of(copy, y, copies) for y in body.outputs]
+    return b.apply(lookup("Scan"), inputs, {**attributes, "body": copy.finish(outputs)})
+
+
 register(
     "Scan",
     inputs=(Parameter("initial_state_and_scan_inputs", arity="variadic"),),
@@ -59,5 +71,6 @@ register(
     specialise=_specialise,
     infer=_infer,
     kernel=_kernel,
+    export=_export,
     gradient=scan_gradient,
 )

@@ -139,6 +139,18 @@ def _check_split(length: Dim, split: np.ndarray) -> None:
         raise Error(f"split must hold sizes that add up to {length}, not {split.tolist()}")
 
 
+def _unbinds(split: np.ndarray | None, keepdims: int) -> bool:
+    """Whether the parts lose the axis. ONNX ignores keepdims given a split, but torch's unbind gives a split of 1."""
+    return not keepdims and (split is None or (split.ndim == 0 and split.item() == 1))
+
+
+def _known_to_unbind(split: Value | None, keepdims: int) -> bool | None:
+    """None where only a run can tell."""
+    if split is None or split.const is not None:
+        return _unbinds(split.const if split else None, keepdims)
+    return False if keepdims or (split.has_rank and split.rank) else None
+
+
 def _shared_part_size(length: Dim, split: Value) -> Dim | None:
     if split.const is None:
         return None
@@ -152,10 +164,11 @@ def _shared_part_size(length: Dim, split: Value) -> Dim | None:
 def _infer_split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> SequenceType:
     if split is not None and split.has_rank and split.rank > 1:
         raise Error("split must be a number or a vector")
-    if not x.has_rank:
-        return SequenceType(x.type)
+    unbinds = _known_to_unbind(split, keepdims)
+    if not x.has_rank or unbinds is None:
+        return SequenceType(TensorType(x.dtype, None))
     axis = shapes.axis_index(axis, x.rank)
-    part = [_shared_part_size(x.dims[axis], split)] if split is not None else [1] if keepdims else []
+    part = [] if unbinds else [1 if split is None else _shared_part_size(x.dims[axis], split)]
     return SequenceType(TensorType(x.dtype, [*x.dims[:axis], *part, *x.dims[axis + 1 :]]))
 
 
@@ -169,18 +182,27 @@ def _split(x: np.ndarray, split: np.ndarray | None = None, *, axis: int, keepdim
         return [x[(*before, slice(start, stop))] for start, stop in itertools.pairwise(edges)]
     size = 1 if split is None else split.item()
     memory.check_size((length // size, _VIEW_BYTES), np.uint8)
-    if split is None and not keepdims:
+    if _unbinds(split, keepdims):
         rows = np.moveaxis(x, axis, 0)
         return [rows[index, ...] for index in range(length)]
     return [x[(*before, slice(start, start + size))] for start in range(0, length, size)]
 
 
 def _split_gradient(b: Builder, node: Node, dy: Value) -> Value:
-    unbound = node.input(1) is None and not node.attrs["keepdims"]
+    if (unbound := _known_to_unbind(node.input(1), node.attrs["keepdims"])) is None:
+        raise Error("with keepdims=0, the parts' rank depends on a split that only a run can tell; set keepdims=1")
     return shaped_like(b, b.ConcatFromSequence(dy, axis=node.attrs["axis"], new_axis=int(unbound)), node.operands[0])
 
 
-register("SplitToSequence", infer=_infer_split, kernel=_split, gradient=_split_gradient)
+def _export_split(b: Builder, x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> Value | None:
+    """Spell it so that ONNX's text and ONNX Runtime agree on what keepdims does."""
+    unbinds = _known_to_unbind(split, keepdims)
+    if split is None or keepdims or unbinds is None:
+        return None
+    return b.SplitToSequence(x, axis=axis, keepdims=0) if unbinds else b.SplitToSequence(x, split, axis=axis)
+
+
+register("SplitToSequence", infer=_infer_split, kernel=_split, gradient=_split_gradient, export=_export_split)
 
 
 # ConcatFromSequence
