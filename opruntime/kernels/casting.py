@@ -57,7 +57,8 @@ def _convert_numbers(x: np.ndarray, dtype: np.dtype, saturate: bool | int, round
     if _is_native(dtype):
         return x.astype(dtype, copy=False)
     if is_integer(dtype):
-        return x.astype(np.int64).astype(dtype)
+        # Integers wrap. ONNX leaves a float that is out of range undefined, so it gets what ml_dtypes gives.
+        return x.astype(FLOAT64 if is_float(x.dtype) else np.int64).astype(dtype)
     x = x if x.dtype == FLOAT32 else x.astype(FLOAT64)
     if dtype == _E8M0:
         return _to_power_of_two(x, saturate, round_mode)

@@ -5,17 +5,17 @@ expansion's would overflow, or take the other side of a kink than PyTorch does.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Builder, Node, TensorType, Type, Value, dims, register, shapes
+from opruntime.ir import Attribute, Builder, Node, TensorType, Type, Value, register, shapes
 from opruntime.ir.types import FLOAT64, is_float
 from opruntime.kernels.elementwise import formula, sigmoid
 from opruntime.ops.common import cast, same_type
-from opruntime.ops.elementwise import in_float32, unary_gradient, widen
+from opruntime.ops.elementwise import check_broadcasts, in_float32, scaled, unary_gradient, widen
 
 
 def _activation(
@@ -46,19 +46,14 @@ def _leaky_gradient(b: Builder, x: Value, y: Value, dy: Value, alpha: Any) -> Va
     return b.Where(b.Greater(x, 0), dy, b.Mul(dy, alpha))
 
 
-def _check_slope(x: Sequence[Any], slope: Sequence[Any]) -> None:
-    if len(slope) > len(x) or any(dims.differ(s, 1) and dims.differ(s, n) for s, n in zip(slope[::-1], x[::-1])):
-        raise Error("slope must broadcast to the shape of X")
-
-
 def _infer_prelu(x: Value, slope: Value) -> Type:
     if x.has_rank and slope.has_rank:
-        _check_slope(x.dims, slope.dims)
+        check_broadcasts("slope", slope.dims, x.dims)
     return x.type
 
 
 def _prelu(x: np.ndarray, slope: np.ndarray) -> np.ndarray:
-    _check_slope(x.shape, slope.shape)
+    check_broadcasts("slope", slope.shape, x.shape)
     return formula(_leaky)(x, slope)
 
 
@@ -114,23 +109,19 @@ def _exponential_unit(name: str, coefficients: Callable[..., tuple[float, float,
 
     def expand(b: Builder, x: Value, **attributes: float) -> Value:
         gain, depth, rate = coefficients(**attributes)
-        return b.Where(x > 0, _times(x, gain), _times(b.Exp(_times(x, rate)) - 1, depth))
+        return b.Where(x > 0, scaled(x, gain), scaled(b.Exp(scaled(x, rate)) - 1, depth))
 
     def kernel(x: np.ndarray, **attributes: float) -> np.ndarray:
         gain, depth, rate = coefficients(**attributes)
-        return _times(np.maximum(x, 0), gain) + _times(np.expm1(_times(np.minimum(x, 0), rate)), depth)
+        return scaled(np.maximum(x, 0), gain) + scaled(np.expm1(scaled(np.minimum(x, 0), rate)), depth)
 
     def slope(b: Builder, x: Value, **attributes: float) -> Value:
         gain, depth, rate = coefficients(**attributes)
         positive = x > 0
         # Exp must not overflow on the side that is not taken, or the next derivative would be 0 * inf.
-        return b.Where(positive, gain, _times(b.Exp(_times(b.Where(positive, 0, x), rate)), depth * rate))
+        return b.Where(positive, gain, scaled(b.Exp(scaled(b.Where(positive, 0, x), rate)), depth * rate))
 
     _activation(name, expand, kernel, slope)
-
-
-def _times(x: Any, factor: float) -> Any:
-    return x if factor == 1 else x * factor
 
 
 def _celu_coefficients(alpha: float) -> tuple[float, float, float]:
@@ -156,9 +147,9 @@ def _swish(x: np.ndarray, alpha: float) -> np.ndarray:
 
 
 def _swish_slope(b: Builder, x: Value, alpha: float) -> Value:
-    scaled = _times(x, alpha)
-    gate = b.Sigmoid(scaled)
-    return gate * (1 + scaled * (1 - gate))
+    logit = scaled(x, alpha)
+    gate = b.Sigmoid(logit)
+    return gate * (1 + logit * (1 - gate))
 
 
 def _softsign_slope(b: Builder, x: Value) -> Value:
@@ -169,7 +160,7 @@ def _softsign_slope(b: Builder, x: Value) -> Value:
 _activation("Softplus", lambda b, x: b.Relu(x) + b.Log1p(b.Exp(-abs(x))), _softplus, lambda b, x: b.Sigmoid(x))
 _activation("Softsign", lambda b, x: x / (1 + abs(x)), slope=_softsign_slope)
 _activation("Mish", lambda b, x: x * b.Tanh(b.Softplus(x)), lambda x: x * np.tanh(_softplus(x)))
-_activation("Swish", lambda b, x, alpha: x * b.Sigmoid(_times(x, alpha)), _swish, _swish_slope)
+_activation("Swish", lambda b, x, alpha: x * b.Sigmoid(scaled(x, alpha)), _swish, _swish_slope)
 
 
 # Gelu. Its approximation (1 + tanh(u)) / 2 is written sigmoid(2u), which keeps its digits for negative x.

@@ -12,7 +12,7 @@ from opruntime.ir.types import BOOL, FLOAT64, INT64
 from opruntime.kernels import reductions
 from opruntime.kernels.precision import accumulator, widened
 from opruntime.ops.common import cast
-from opruntime.ops.elementwise import in_float32, unary_gradient
+from opruntime.ops.elementwise import finite_or_zero, in_float32, same_type_with_axis, unary_gradient
 
 
 def _infer_along_axis(x: Value, axis: Value, **_: Any) -> Type:
@@ -57,6 +57,30 @@ def _sum_onward(b: Builder, factors: Value, terms: Value, axis: Any, reverse: in
     return b.LinearRecurrence(_previous(b, factors, axis, backward), terms, axis, reverse=backward)
 
 
+def _scan_by_doubling(b: Builder, states: list[Value], axis: Any, reverse: int, join: Callable[..., Any]) -> Value:
+    """A scan as a standard Loop of log n rounds, each of which doubles the span that an element covers.
+
+    `join(body, earlier, *states)` gives the next states, where `earlier(x, fill)` is x as it stands one span back.
+    The result is the first state.
+    """
+    axes, shape = cast(b, b.Reshape(axis, [1]), INT64), b.Shape(states[0])
+    length = b.Gather(shape, axes)
+    body = b.subgraph()
+    body.input("round", INT64, [])
+    body.input("unfinished", BOOL, [])
+    span = body.input("span", INT64, [1])
+    carried = [body.input(f"state_{i}", x.type) for i, x in enumerate(states)]
+
+    def earlier(x: Value, fill: float) -> Value:
+        padded = body.Pad(x, span * ([0, 1] if reverse else [1, 0]), fill, axes)
+        start = span if reverse else span * 0
+        return body.Reshape(body.Slice(padded, start, start + length, axes), body.Shape(x), allowzero=1)
+
+    step = body.finish([body.Squeeze(span * 2 < length, [0]), span * 2, *join(body, earlier, *carried)])
+    y = b.Loop(None, b.Squeeze(length > 1, [0]), np.ones(1, INT64), *states, body=step)[1]
+    return b.Reshape(y, shape, allowzero=1)
+
+
 # CumSum and CumProd
 
 
@@ -79,12 +103,6 @@ register("CumProd", infer=_infer_along_axis, kernel=_running(np.multiply), gradi
 # LogCumSumExp
 
 
-def _infer_log_sum(x: Value, *, axis: int) -> Type:
-    if x.has_rank:
-        shapes.axis_index(axis, x.rank)
-    return x.type
-
-
 def _log_sum(x: np.ndarray, *, axis: int) -> np.ndarray:
     axes = (shapes.axis_index(axis, x.ndim),)
     return reductions.along(
@@ -99,10 +117,27 @@ def _log_sum_gradient(b: Builder, x: Value, y: Value, dy: Value, *, axis: int) -
     return b.Exp(x - finite) * _sum_onward(b, decay, dy, axis, False)
 
 
-register("LogCumSumExp", infer=_infer_log_sum, kernel=_log_sum, gradient=unary_gradient(in_float32(_log_sum_gradient)))
+def _export_log_sum(b: Builder, x: Value, *, axis: int) -> Value:
+    """For runtimes without opset 29."""
+
+    def join(body: Builder, earlier: Callable[..., Value], y: Value) -> list[Value]:
+        other = earlier(y, -np.inf)
+        shift = finite_or_zero(body, body.Max(y, other))
+        return [body.Log(body.Exp(y - shift) + body.Exp(other - shift)) + shift]
+
+    return _scan_by_doubling(b, [x], axis, False, join)
 
 
-# LinearRecurrence. The kernel and the export both double the span that each element covers, so n steps take log n.
+register(
+    "LogCumSumExp",
+    infer=same_type_with_axis,
+    kernel=_log_sum,
+    gradient=unary_gradient(in_float32(_log_sum_gradient)),
+    export=in_float32(_export_log_sum),
+)
+
+
+# LinearRecurrence
 
 
 @widened
@@ -110,7 +145,7 @@ def _recurrence(factors: np.ndarray, terms: np.ndarray, axis: np.ndarray, *, rev
     shapes.same_shape(factors.shape, terms.shape, "the shapes of A and B")
     index, result = shapes.axis_index(axis.item(), terms.ndim), terms.astype(FLOAT64)
     a, y = _in_scan_order(factors.astype(FLOAT64), index, reverse), _in_scan_order(result, index, reverse)
-    span = 1
+    span = 1  # of the terms that each element has taken in; doubling it makes log n steps of n
     while span < len(y):
         y[span:] += a[span:] * y[:-span]
         a[span:] *= a[:-span]
@@ -125,21 +160,10 @@ def _recurrence_gradient(b: Builder, node: Node, dy: Value) -> tuple[Value, Valu
 
 
 def _export_recurrence(b: Builder, factors: Value, terms: Value, axis: Value, *, reverse: int) -> Value:
-    axes = b.Reshape(cast(b, axis, INT64), [1])
-    length = b.Gather(b.Shape(terms), axes)
-    body = b.subgraph()
-    body.input("round", INT64, [])
-    body.input("unfinished", BOOL, [])
-    span, a, y = body.input("span", INT64, [1]), body.input("a", factors.type), body.input("y", terms.type)
+    def join(body: Builder, earlier: Callable[..., Value], y: Value, a: Value) -> list[Value]:
+        return [y + a * earlier(y, 0), a * earlier(a, 0)]
 
-    def earlier(x: Value) -> Value:
-        padded = body.Pad(x, span * ([0, 1] if reverse else [1, 0]), None, axes)
-        start = span if reverse else span * 0
-        return body.Reshape(body.Slice(padded, start, start + length, axes), body.Shape(x), allowzero=1)
-
-    step = body.finish([body.Squeeze(span * 2 < length, [0]), span * 2, a * earlier(a), y + a * earlier(y)])
-    y = b.Loop(None, b.Squeeze(length > 1, [0]), np.ones(1, INT64), factors, terms, body=step)[2]
-    return b.Reshape(y, b.Shape(terms), allowzero=1)
+    return _scan_by_doubling(b, [terms, factors], axis, reverse, join)
 
 
 register(

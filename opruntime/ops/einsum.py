@@ -175,4 +175,13 @@ def _expand(b: Builder, *operands: Value, equation: str) -> Value:
     return cast(b, _arranged(b, _summed_to(b, result, set(output)), output), dtype)
 
 
-register("Einsum", infer=_infer, kernel=_einsum, expand=_expand)
+def _export(b: Builder, *operands: Value, equation: str) -> Value | None:
+    """ONNX wants every ellipsis, the output's too, to stand for the same number of axes."""
+    if "..." not in equation or not all(x.has_rank for x in operands):
+        return None
+    inputs, output = _parse(equation, [x.rank for x in operands])
+    spans = {sum(not label.isalpha() for label in labels) for labels in (*inputs, output)}
+    return None if len(spans) == 1 else _expand(b, *operands, equation=equation)
+
+
+register("Einsum", infer=_infer, kernel=_einsum, expand=_expand, export=_export)

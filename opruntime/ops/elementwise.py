@@ -1,10 +1,11 @@
 """What the records of elementwise operators share: broadcasting, and arithmetic on known sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Node, NoGradient, TensorType, Value, assumptions, dims, shapes
 from opruntime.ir.inference import symbolic_array
 from opruntime.kernels.precision import accumulator
@@ -23,6 +24,20 @@ def broadcast_type(dtype: np.dtype | None = None, like: int = 0) -> Callable[...
         return TensorType(dtype or inputs[like].dtype, sizes if len(known) == len(inputs) else None)
 
     return infer
+
+
+def same_type_with_axis(x: Value, *, axis: int) -> TensorType:
+    """The shape rule of an operator that works along one axis, and keeps its input's type."""
+    if x.has_rank:
+        shapes.axis_index(axis, x.rank)
+    return x.tensor_type
+
+
+def check_broadcasts(name: str, shape: Sequence[Dim], target: Sequence[Dim]) -> None:
+    """For an input that may stretch to the target's shape, but not the other way round."""
+    pairs = zip(reversed(shape), reversed(target))
+    if len(shape) > len(target) or any(dims.differ(size, 1) and dims.differ(size, full) for size, full in pairs):
+        raise Error(f"{name} must broadcast to the shape {shapes.describe(target)}")
 
 
 def on_sizes(rule: Callable[..., Any]) -> Callable[..., np.ndarray | None]:
@@ -51,6 +66,16 @@ def size_sign(size: Dim) -> int | None:
 def unary_gradient(rule: Callable[..., Value]) -> Callable[[Builder, Node, Value], Value]:
     """The gradient maker for `rule(builder, x, y, dy, **attributes)`."""
     return lambda b, node, dy: rule(b, node.inputs[0], node.output, dy, **node.attrs)
+
+
+def scaled(x: Any, factor: float) -> Any:
+    """A value or an array times a number, with no work for a factor of one."""
+    return x if factor == 1 else x * factor
+
+
+def finite_or_zero(b: Builder, x: Value) -> Value:
+    """A maximum made safe to subtract before Exp."""
+    return b.Where(b.Abs(x) < np.inf, x, 0)
 
 
 def widen(b: Builder, x: Value) -> Value:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Builder, Dim, Node, TensorType, Value, dims, register, shapes
+from opruntime.ir import Builder, Dim, Node, TensorType, Value, register, shapes
 from opruntime.ir.types import FLOAT64, is_float
 from opruntime.kernels import products
+from opruntime.kernels.precision import widened
 from opruntime.ops.common import cast
-from opruntime.ops.elementwise import widen
+from opruntime.ops.elementwise import check_broadcasts, scaled, widen
 
 
 def transposed(b: Builder, x: Value) -> Value:
@@ -70,52 +71,79 @@ register(
 
 
 def _gemm_shape(left: Sequence[Dim], right: Sequence[Dim], bias: Sequence[Dim], attrs: Any) -> tuple[Dim, ...]:
-    if len(left) != 2 or len(right) != 2:
-        raise Error("A and B must be matrices")
-    shape = product_shape(left[::-1] if attrs["transA"] else left, right[::-1] if attrs["transB"] else right)
-    if len(bias) > 2 or any(dims.differ(c, 1) and dims.differ(c, y) for c, y in zip(bias[::-1], shape[::-1])):
-        raise Error(f"C must broadcast to the product's shape {shapes.describe(shape)}")
+    if len(right) != 2:
+        raise Error("B must be a matrix")
+    left = (*left[:-2], *left[-2:][::-1]) if attrs["transA"] else left
+    shape = product_shape(left, right[::-1] if attrs["transB"] else right)
+    check_broadcasts("C", bias, shape)
     return shape
 
 
 def _infer_gemm(left: Value, right: Value, bias: Value | None = None, **attrs: Any) -> TensorType:
-    matrices = [x.dims if x.has_rank else shapes.unknown(2) for x in (left, right)]
-    return TensorType(left.dtype, _gemm_shape(*matrices, bias.dims if bias and bias.has_rank else (), attrs))  # type: ignore[call-arg]
+    if not left.has_rank:
+        return TensorType(left.dtype, None)
+    matrix = right.dims if right.has_rank else shapes.unknown(2)
+    return TensorType(left.dtype, _gemm_shape(left.dims, matrix, bias.dims if bias and bias.has_rank else (), attrs))
 
 
-def _scaled(x: Any, factor: float) -> Any:
-    return x if factor == 1 else x * factor
+def _scales_integers(dtype: np.dtype, attrs: Any) -> bool:
+    """Whether the factors are whole numbers that an integer Gemm can apply exactly."""
+    limits = np.iinfo(dtype)
+    return all(attrs[name].is_integer() and limits.min <= attrs[name] <= limits.max for name in ("alpha", "beta"))
+
+
+@widened
+def _gemm(left: np.ndarray, right: np.ndarray, bias: np.ndarray | None = None, **attrs: Any) -> np.ndarray:
+    _gemm_shape(left.shape, right.shape, () if bias is None else bias.shape, attrs)
+    number = int if not is_float(left.dtype) and _scales_integers(left.dtype, attrs) else float
+    flipped = left.swapaxes(-1, -2) if attrs["transA"] and left.ndim > 1 else left
+    y = scaled(products.matmul(flipped, right.T if attrs["transB"] else right), number(attrs["alpha"]))
+    if bias is not None and attrs["beta"] != 0:
+        y = np.add(y, scaled(bias, number(attrs["beta"])), out=y if is_float(y.dtype) else None)
+    return y.astype(left.dtype, copy=False)
+
+
+def _flipped(b: Builder, x: Value, flip: int) -> Value:
+    return transposed(b, x) if flip and x.rank > 1 else x
 
 
 def _expand_gemm(b: Builder, left: Value, right: Value, bias: Value | None = None, **attrs: Any) -> Value:
-    alpha, beta = attrs["alpha"], attrs["beta"]
-    pairs = (left, attrs["transA"]), (right, attrs["transB"])
-    terms = [b.MatMul(*(widen(b, b.Transpose(x, perm=[1, 0]) if flip else x) for x, flip in pairs))]
-    if bias is not None and beta != 0:
+    right = b.Transpose(right, perm=[1, 0]) if attrs["transB"] else right
+    terms = [widen(b, _flipped(b, left, attrs["transA"])) @ widen(b, right)]
+    if bias is not None and attrs["beta"] != 0:
         terms.append(widen(b, bias))
-    if not is_float(left.dtype) and not all(factor.is_integer() and factor >= 0 for factor in (alpha, beta)):
+    if not is_float(left.dtype) and not _scales_integers(left.dtype, attrs):
         terms = [cast(b, term, FLOAT64) for term in terms]
-    y = _scaled(terms[0], alpha)
-    return cast(b, y + _scaled(terms[1], beta) if len(terms) > 1 else y, left.dtype)
+    y = scaled(terms[0], attrs["alpha"])
+    return cast(b, y + scaled(terms[1], attrs["beta"]) if len(terms) > 1 else y, left.dtype)
+
+
+def _export_gemm(b: Builder, left: Value, *others: Value | None, **attrs: Any) -> Value | None:
+    """Before opset 29, A has to be a matrix."""
+    return None if left.has_rank and left.rank == 2 else _expand_gemm(b, left, *others, **attrs)  # type: ignore[arg-type]
 
 
 def _gemm_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) -> list[Value | None]:
-    left, right = node.inputs[:2]
+    left, right = node.operands[:2]
     alpha, flip_left, flip_right = node.attrs["alpha"], node.attrs["transA"], node.attrs["transB"]
-
-    def product(p: Any, flip_p: int, q: Any, flip_q: int, flip_result: int) -> Value:
-        if flip_result:
-            p, flip_p, q, flip_q = q, not flip_q, p, not flip_p
-        return b.Gemm(p, q, alpha=alpha, transA=int(flip_p), transB=int(flip_q))
-
-    return [
-        product(dy, False, right, not flip_right, flip_left) if wanted[0] else None,
-        product(left, not flip_left, dy, False, flip_right) if wanted[1] else None,
-        _scaled(dy, node.attrs["beta"]),
-    ]
+    d_left = d_right = None
+    if wanted[0]:
+        d_left = _flipped(b, b.Gemm(dy, right, alpha=alpha, transB=int(not flip_right)), flip_left)
+    if wanted[1]:
+        factors = _as_rows(b, _flipped(b, left, flip_left)), _as_rows(b, dy)
+        d_right = b.Gemm(*(factors[::-1] if flip_right else factors), alpha=alpha, transA=1)
+    return [d_left, d_right, scaled(dy, node.attrs["beta"])]
 
 
-register("Gemm", infer=_infer_gemm, expand=_expand_gemm, gradient=_gemm_gradient, broadcasts=True)
+register(
+    "Gemm",
+    infer=_infer_gemm,
+    kernel=_gemm,
+    expand=_expand_gemm,
+    export=_export_gemm,
+    gradient=_gemm_gradient,
+    broadcasts=True,
+)
 
 
 # GroupedMatMul
@@ -155,4 +183,11 @@ def _grouped_gradient(b: Builder, node: Node, dy: Value) -> list[Value | None]:
     return [b.ReduceSum(dx, [0], keepdims=0), d_weights, None, b.ReduceSum(routed, [1], keepdims=0)]
 
 
-register("GroupedMatMul", infer=_infer_grouped, kernel=_grouped, gradient=_grouped_gradient)
+def _export_grouped(b: Builder, x: Value, weights: Value, groups: Value, bias: Any = None, *, transB: int) -> Value:
+    """For runtimes without opset 29: every row meets every group, and the chosen results are picked out."""
+    every = b.Transpose(x @ (b.Transpose(weights, perm=[0, 2, 1]) if transB else weights), perm=[1, 0, 2])
+    y = b.GatherND(every, b.Unsqueeze(cast(b, groups, np.int64), [2]), batch_dims=1)
+    return y if bias is None else y + b.Gather(bias, groups)
+
+
+register("GroupedMatMul", infer=_infer_grouped, kernel=_grouped, gradient=_grouped_gradient, export=_export_grouped)

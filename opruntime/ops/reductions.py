@@ -15,7 +15,7 @@ from opruntime.kernels import reductions
 from opruntime.kernels.precision import accumulator
 from opruntime.kernels.reductions import Axes, reduced_shape
 from opruntime.ops.common import cast, shape_of, size_of
-from opruntime.ops.elementwise import DISCRETE, in_float32, widen
+from opruntime.ops.elementwise import DISCRETE, finite_or_zero, in_float32, widen
 
 
 def _chosen_axes(rank: int, listed: Sequence[Any], noop_with_empty_axes: int) -> Axes:
@@ -156,19 +156,15 @@ def _l2_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return _kept(b, node, dy) * b.Div(node.inputs[0], b.Where(b.Equal(norm, 0), np.inf, norm))
 
 
-def _finite_or_zero(b: Builder, x: Value) -> Value:
-    return b.Where(b.Abs(x) < np.inf, x, 0)
-
-
 def _expand_log_sum_exp(b: Builder, x: Value, axes: Value | None = None, *, keepdims: int, **rest: int) -> Value:
-    shift = _finite_or_zero(b, b.ReduceMax(x, axes, **rest))
+    shift = finite_or_zero(b, b.ReduceMax(x, axes, **rest))
     y = b.Log(b.ReduceSum(b.Exp(x - shift), axes, **rest)) + shift
     return y if keepdims else b.ReduceSum(y, axes, keepdims=0, **rest)  # drops the axes, whenever they become known
 
 
 def _log_sum_exp_gradient(b: Builder, node: Node, dy: Value) -> Value:
     """The softmax. It is normalised afresh, since a large output has lost the digits that exp(x - y) would need."""
-    shift = b.StopGradient(_finite_or_zero(b, _kept(b, node, node.output)))
+    shift = b.StopGradient(finite_or_zero(b, _kept(b, node, node.output)))
     weights = b.Exp(widen(b, node.operands[0]) - widen(b, shift))
     total = _over_same_axes(node, b.ReduceSum, weights)
     return _kept(b, node, dy) * cast(b, weights / b.Where(b.Equal(total, 0), 1, total), dy.dtype)

@@ -4,16 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opruntime.ir import Builder, Type, Value, register, shapes
+from opruntime.ir import Builder, Value, register, shapes
 from opruntime.kernels import reductions
 from opruntime.kernels.precision import accumulator
-from opruntime.ops.elementwise import STEPWISE, in_float32, unary_gradient
-
-
-def _infer(x: Value, *, axis: int) -> Type:
-    if x.has_rank:
-        shapes.axis_index(axis, x.rank)
-    return x.type
+from opruntime.ops.elementwise import STEPWISE, in_float32, same_type_with_axis, unary_gradient
 
 
 def _kernel(function: Callable[[np.ndarray, int], np.ndarray]) -> Callable[..., np.ndarray]:
@@ -37,8 +31,12 @@ def _softmax(x: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
+    """The maximum's own term, a one, is left to log1p: added in, it would round away a confident row's small loss."""
     y = x - x.max(axis, keepdims=True)
-    y -= np.log(np.exp(y).sum(axis, keepdims=True))
+    is_top = y == 0
+    weights = np.exp(y)
+    weights -= is_top
+    y -= np.log1p(weights.sum(axis, keepdims=True) + (is_top.sum(axis, y.dtype, keepdims=True) - 1))
     return y
 
 
@@ -55,7 +53,8 @@ def _expand_softmax(b: Builder, x: Value, *, axis: int) -> Value:
 
 def _expand_log_softmax(b: Builder, x: Value, *, axis: int) -> Value:
     shifted = x - b.ReduceMax(x, [axis])
-    return shifted - b.Log(b.ReduceSum(b.Exp(shifted), [axis]))
+    is_top = b.Cast(b.Equal(shifted, 0), to=x.dtype)
+    return shifted - b.Log1p(b.ReduceSum(b.Exp(shifted) - is_top, [axis]) + (b.ReduceSum(is_top, [axis]) - 1))
 
 
 def _softmax_gradient(b: Builder, x: Value, y: Value, dy: Value, *, axis: int) -> Value:
@@ -68,16 +67,16 @@ def _log_softmax_gradient(b: Builder, x: Value, y: Value, dy: Value, *, axis: in
 
 register(
     "Softmax",
-    infer=_infer,
+    infer=same_type_with_axis,
     kernel=_kernel(_softmax),
     expand=in_float32(_expand_softmax),
     gradient=unary_gradient(in_float32(_softmax_gradient)),
 )
 register(
     "LogSoftmax",
-    infer=_infer,
+    infer=same_type_with_axis,
     kernel=_kernel(_log_softmax),
     expand=in_float32(_expand_log_softmax),
     gradient=unary_gradient(in_float32(_log_softmax_gradient)),
 )
-register("Hardmax", infer=_infer, kernel=_kernel(_hardmax), gradient=STEPWISE)
+register("Hardmax", infer=same_type_with_axis, kernel=_kernel(_hardmax), gradient=STEPWISE)

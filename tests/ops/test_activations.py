@@ -87,6 +87,12 @@ def test_gradient_at_kinks(function, x, expected):
     assert gradients(function, np.array(x, np.float32))[0].tolist() == expected
 
 
+def test_log_softmax_keeps_a_tiny_loss_and_counts_ties():
+    graph, feeds = make_graph(call("LogSoftmax"), np.array([[0, -20], [5, 5]], np.float32))
+    for version in (graph, rewrite(graph, expanded)):
+        np.testing.assert_allclose(run_graph(version, feeds)[0][:, 0], [-np.exp(-20), -np.log(2)], rtol=1e-5)
+
+
 def test_softmax_of_a_large_array():
     x = normal(3, 400, 300)
     for axis in range(3):

@@ -33,7 +33,7 @@ def test_every_dtype_converts_to_every_other(source):
         ([2.9, 3, 0, INF], ml_dtypes.float8_e8m0fnu, {"round_mode": "nearest", "saturate": 0}, [2, 4, NAN, NAN]),
         ([3.9], ml_dtypes.float8_e8m0fnu, {"round_mode": "down"}, [2]),
         ([100, -2.5], ml_dtypes.float4_e2m1fn, {}, [6, -2]),
-        ([9, -9, 7], ml_dtypes.int4, {}, [-7, 7, 7]),
+        ([7.5, -8, -1.5], ml_dtypes.int4, {}, [7, -8, -1]),
         ([NAN, -0.0, 0.1], np.bool_, {}, [1, 0, 1]),
     ],
 )
@@ -46,6 +46,10 @@ def test_values_out_of_range(x, dtype, rules, expected):
 def test_large_arrays_convert_in_parts(dtype):
     x = 9 * normal(300, 400, dtype=np.float32).T
     assert convert(x, dtype).tobytes() == x.astype(dtype).tobytes()
+
+
+def test_integers_wrap():
+    assert convert(np.array([9, -9, 200]), ml_dtypes.int4).tolist() == [-7, 7, -8]
 
 
 def test_strings():

@@ -12,7 +12,8 @@ AXES = np.array([-1, 0])
 
 GRADIENT_CASES = {
     **{name: (call(name, axes=[2, 0], keepdims=0), X) for name in NAMES},
-    **{f"{name} run-time axes": (call(name, keepdims=0), X, AXES, {"dynamic": [True]}) for name in NAMES},
+    **{f"{name} run-time axes": (call(name, keepdims=0), X, AXES, {"dynamic": [False]}) for name in NAMES},
+    "ReduceMean unknown rank": (call("ReduceMean", keepdims=0), X, AXES, {"dynamic": [True], "export": False}),
     "ReduceLogSum": (call("ReduceLogSum", axes=[1]), abs(X)),
     "ReduceMean all": (call("ReduceMean", keepdims=0), X),
     "ReduceL2 none": (call("ReduceL2", noop_with_empty_axes=1), X),
