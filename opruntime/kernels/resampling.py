@@ -271,22 +271,37 @@ def _resample(x: np.ndarray, tables: Mapping[int, Taps], fill: float, out: np.nd
     shrinking = sorted(axis for axis in tables if out.shape[axis] < x.shape[axis])
     order = shrinking + sorted(tables.keys() - shrinking, reverse=True)
 
-    def resample_planes(part: slice) -> None:
-        block = source[part].astype(dtype, copy=False)
-        for axis in order:
-            direct = target[part] if axis == order[-1] and dtype == out.dtype else None
-            block = _apply(block, axis - first + 1, tables[axis], direct)
-        if dtype != out.dtype:
-            if is_integer(out.dtype):
-                block = np.rint(block).clip(np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
-            target[part] = block
-        for axis, taps in tables.items():
-            if taps.outside.size:
-                np.moveaxis(target[part], axis - first + 1, 0)[taps.outside] = np.array(fill).astype(out.dtype)
+    # A block is several small planes, or a band of a large one's output rows.
+    row = max(source[0, 0].size, target[0, 0].size)
+    band, rows = max(1, _BLOCK // row), target.shape[1]
+    group = max(1, _BLOCK // (row * max(rows, source.shape[1])))
+    bands = [(slice(start, start + band), *_band(tables[first], start, band)) for start in range(0, rows, band)]
+    blocks = [(slice(start, start + group), *each) for start in range(0, len(source), group) for each in bands]
 
-    plane = max(source[0].size, target[0].size)
-    parallel_for(len(source), resample_planes, x.size + out.size, max(1, _BLOCK // plane))
+    def resample_blocks(part: slice) -> None:
+        for planes, written, read, band_taps in blocks[part]:
+            block, result = source[planes, read].astype(dtype, copy=False), target[planes, written]
+            for axis in order:
+                direct = result if axis == order[-1] and dtype == out.dtype else None
+                block = _apply(block, axis - first + 1, band_taps if axis == first else tables[axis], direct)
+            if dtype != out.dtype:
+                if is_integer(out.dtype):
+                    block = np.rint(block).clip(np.iinfo(out.dtype).min, np.iinfo(out.dtype).max)
+                result[...] = block
+
+    parallel_for(len(blocks), resample_blocks, out.size * len(tables))
+    for axis, taps in tables.items():
+        if taps.outside.size:
+            np.moveaxis(out, axis, 0)[taps.outside] = np.array(fill).astype(out.dtype)
     return out
+
+
+def _band(taps: Taps, start: int, count: int) -> tuple[slice, Taps]:
+    """The input cells that these output cells read, and their table counted from the first of those."""
+    sources = taps.sources[start : start + count]
+    weights = None if taps.weights is None else taps.weights[start : start + count]
+    lowest = sources.min()
+    return slice(lowest, sources.max() + 1), Taps(sources - lowest, weights, taps.outside[:0])
 
 
 def _apply(x: np.ndarray, axis: int, taps: Taps, out: np.ndarray | None) -> np.ndarray:

@@ -57,6 +57,11 @@ def test_ties_survive_rounding_errors(rounding):
     assert_matches_onnxruntime(resized, np.arange(30, dtype=np.float32))
 
 
+@pytest.mark.parametrize("sizes", [[1, 2, 230, 100], [1, 2, 512, 640]])
+def test_large_planes_are_resized_in_bands(sizes):
+    assert_matches_onnxruntime(resize(sizes=sizes, mode="linear"), normal(1, 2, 256, 320, dtype=np.float32))
+
+
 def test_binary_fractions_keep_sizes_symbolic():
     b = opruntime.Builder()
     y = b.Resize(b.input("x", np.float32, ["n", "c", "h", "w"]), scales=[1, 2, 0.5, 0.7])
