@@ -118,9 +118,10 @@ def _expand_gemm(b: Builder, left: Value, right: Value, bias: Value | None = Non
     return cast(b, y + scaled(terms[1], attrs["beta"]) if len(terms) > 1 else y, left.dtype)
 
 
-def _export_gemm(b: Builder, left: Value, *others: Value | None, **attrs: Any) -> Value | None:
+def _export_gemm(b: Builder, left: Value, right: Value, bias: Value | None = None, **attrs: Any) -> Value | None:
     """Before opset 29, A has to be a matrix."""
-    return None if left.has_rank and left.rank == 2 else _expand_gemm(b, left, *others, **attrs)  # type: ignore[arg-type]
+    may_stay = left.rank == 2 if left.has_rank else attrs["transA"]  # a Transpose cannot be written without the rank
+    return None if may_stay else _expand_gemm(b, left, right, bias, **attrs)
 
 
 def _gemm_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) -> list[Value | None]:
