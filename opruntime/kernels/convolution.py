@@ -105,7 +105,7 @@ def input_gradient(
     channels, taps = w.shape[1], w.shape[2:]
     weights = w.reshape(group, len(w) // group, channels, *taps)
     if all(window.stride == 1 for window in windows):  # a convolution with mirrored taps, which only gathers
-        mirrored = np.flip(weights, range(3, weights.ndim)).swapaxes(1, 2)
+        mirrored = np.flip(weights, tuple(range(3, weights.ndim))).swapaxes(1, 2)
         reverse = [
             Window(v.count, v.size, 1, v.dilation, v.span - 1 - v.begin, v.span - 1 - v.reach, v.length)
             for v in windows

@@ -106,6 +106,8 @@ def windows(
     pads = per_axis("pads", pads, 2 * rank, 0, least=0)
     _check_auto_pad(auto_pad)
     result = []
+    begin: Any
+    end: Any
     for axis, (length, size, stride, dilation) in enumerate(zip(lengths, kernel_shape, strides, dilations)):
         span = (size - 1) * dilation + 1
         begin, end = (0, 0) if auto_pad == "VALID" else (pads[axis], pads[rank + axis])

@@ -14,6 +14,7 @@ from opruntime.kernels.precision import accumulator
 
 MODES = ("constant", "reflect", "edge", "wrap")
 _CACHED_ELEMENTS = 1 << 17  # the borders are filled while the block that they copy from is still in cache
+_MOST_REGIONS = 256  # past this, as when a short axis wraps many times, indexing beats copying box by box
 
 
 def padded_length(length: Any, begin: Any, end: Any, mode: str) -> Any:
@@ -64,10 +65,13 @@ def pad(x: np.ndarray, pads: Sequence[int], mode: str, fill: Any = 0) -> np.ndar
     if mode == "constant" and x.size == 0:
         out[...] = fill
         return out
+    if _is_fragmented(x.shape, pads, mode):
+        out[...] = x[_all_source_cells(x.shape, pads, mode)]
+        return out
     runs = [_runs(n, begin, end, mode) for n, begin, end in zip(x.shape, pads, pads[x.ndim :])]
 
-    def pad_block(block: tuple[slice, ...]) -> None:
-        source, target = x[(*block, ...)], out[(*block, ...)]
+    def pad_block(block: Any) -> None:
+        source, target = x[block], out[block]
         for written, read in _regions(runs):
             target[written] = fill if read is None else source[read]
 
@@ -80,12 +84,18 @@ def pad_gradient(dy: np.ndarray, pads: Sequence[int], mode: str) -> np.ndarray:
     shape = unpadded_shape(dy.shape, pads, mode)
     if mode == "constant":
         return pad(dy, [-amount for amount in pads], mode, np.zeros((), dy.dtype))
+    if dy.size == 0:
+        return memory.zeros(shape, dy.dtype)
     out = memory.empty(shape, accumulator(dy.dtype))
+    if _is_fragmented(shape, pads, mode):
+        out[...] = 0
+        np.add.at(out, _all_source_cells(shape, pads, mode), dy.astype(out.dtype, copy=False))
+        return out.astype(dy.dtype, copy=False)
     runs = [_runs(n, begin, end, mode) for n, begin, end in zip(shape, pads, pads[dy.ndim :])]
-    crops = any(amount < 0 for amount in pads) or dy.size == 0
+    crops = any(amount < 0 for amount in pads)
 
-    def gather_block(block: tuple[slice, ...]) -> None:
-        source, target = dy[(*block, ...)], out[(*block, ...)]
+    def gather_block(block: Any) -> None:
+        source, target = dy[block], out[block]
         if crops:
             target[...] = 0
         for index, (written, read) in enumerate(_regions(runs)):
@@ -96,9 +106,20 @@ def pad_gradient(dy: np.ndarray, pads: Sequence[int], mode: str) -> np.ndarray:
             repeated = tuple(axis for axis, n in enumerate(target[read].shape) if n != share.shape[axis])
             target[read] += share.sum(repeated, out.dtype, keepdims=True) if repeated else share
 
-    if out.size:
-        _over_unpadded_axis(dy.shape, pads, gather_block)
+    _over_unpadded_axis(dy.shape, pads, gather_block)
     return out.astype(dy.dtype, copy=False)
+
+
+def _is_fragmented(shape: Sequence[int], pads: Sequence[int], mode: str) -> bool:
+    regions = 1
+    for length, begin, end in zip(shape, pads, pads[len(shape) :]):
+        period = length + min(begin, 0) + min(end, 0) if mode == "wrap" else dims.LARGEST
+        regions *= 1 + sum(-(-amount // period) for amount in (begin, end) if amount > 0)
+    return mode != "constant" and regions > _MOST_REGIONS
+
+
+def _all_source_cells(shape: Sequence[int], pads: Sequence[int], mode: str) -> tuple[np.ndarray, ...]:
+    return np.ix_(*(source_cells(n, begin, end, mode) for n, begin, end in zip(shape, pads, pads[len(shape) :])))
 
 
 def _runs(length: int, begin: int, end: int, mode: str) -> list[tuple[slice, slice | None]]:
@@ -136,7 +157,7 @@ def _over_unpadded_axis(shape: Sequence[int], pads: Sequence[int], body: Any) ->
     rank, size = len(shape), int(np.prod(shape))
     free = list(itertools.takewhile(lambda axis: pads[axis] == pads[rank + axis] == 0, range(rank)))
     if not free or size == 0:
-        body(())
+        body((...,))
         return
     axis = max(free, key=lambda axis: shape[axis])
     chunk = max(1, _CACHED_ELEMENTS * shape[axis] // size)

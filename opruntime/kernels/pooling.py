@@ -129,7 +129,24 @@ def max_pool(x: np.ndarray, *, storage_order: int, output_count: int | None, **a
 
 
 def _winners(x: np.ndarray, y: np.ndarray, windows: Sequence[Window], ties: str) -> Iterator[tuple[Any, Any, Any]]:
-    """For each tap in row-major order: the outputs that have it, the cells that it reads, and where it wins."""
+    """Some outputs, cells that they read, and which of those win: one tap at a time, or one wide window at a time."""
+    if math.prod(window.size for window in windows) > 4 * math.prod(window.count for window in windows):
+        return _winners_by_window(x, y, windows, ties)
+    return _winners_by_tap(x, y, windows, ties)
+
+
+def _winners_by_window(x: np.ndarray, y: np.ndarray, windows: Sequence[Window], ties: str) -> Iterator[Any]:
+    for place in itertools.product(*map(sliding.positions, windows)):
+        outputs = (slice(None), *(slice(along[0], along[0] + 1) for along in place))
+        cells = (slice(None), *(along[2] for along in place))
+        wins = (x[cells] == y[outputs]) | np.isnan(x[cells])
+        if ties == "first":
+            in_a_row = wins.reshape(len(x), math.prod(wins.shape[1:-1]), x.shape[-1])
+            wins = (np.arange(in_a_row.shape[1])[:, None] == in_a_row.argmax(axis=1, keepdims=True)).reshape(wins.shape)
+        yield outputs, cells, wins
+
+
+def _winners_by_tap(x: np.ndarray, y: np.ndarray, windows: Sequence[Window], ties: str) -> Iterator[Any]:
     undecided = np.ones(y.shape, bool)
     has_nan = bool(np.isnan(y).any())
     for tap in itertools.product(*map(sliding.taps, windows)):
@@ -157,7 +174,9 @@ def _indices(x: np.ndarray, y: np.ndarray, storage_order: int, attributes: dict[
         block = target[images]
         block[...] = -1
         for outputs, cells, wins in _winners(source[images], maxima[images], windows, "first"):
-            np.copyto(block[outputs], within_plane[cells], where=wins)
+            found = np.where(wins, within_plane[cells], block[outputs])
+            is_window = found.shape != block[outputs].shape
+            block[outputs] = found.max(tuple(range(1, found.ndim - 1)), keepdims=True) if is_window else found
         np.add(block, planes[images], out=block, where=block >= 0)
 
     parallel_for(outer, index_block, x.size)

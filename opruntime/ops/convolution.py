@@ -53,7 +53,7 @@ def _dims(x: Value, rank: int) -> Shape:
 
 def _infer(x: Value, w: Value, bias: Value | None, attributes: Mapping[str, Any], transposed: bool) -> TensorType:
     rank = _rank(x, w)
-    _, shape = layer(_dims(x, rank), _dims(w, rank), bias and _dims(bias, 1), attributes, transposed)
+    _, shape = layer(_dims(x, rank), _dims(w, rank), _dims(bias, 1) if bias else None, attributes, transposed)
     return TensorType(x.dtype, shape)
 
 

@@ -85,6 +85,12 @@ def _pad_gradient(b: Builder, node: Node, dy: Value) -> tuple[Value | None, ...]
 
 def _export_pad(b: Builder, x: Value, pads: Value, fill: Any = None, axes: Any = None, *, mode: str) -> Value | None:
     """ONNX Runtime crops before it pads and refuses some crops, so a crop is written as a Slice of its own."""
+    if axes is not None and axes.items is not None and x.has_rank:  # its optimiser overlooks `axes` after a Transpose
+        places = full_pads(x.rank, range(1, 2 * len(axes.items) + 1), axes.items)  # type: ignore[arg-type]
+        spread = b.Gather(b.Pad(pads, [1, 0]), places)
+        return b.Pad(x, spread if spread.const is None else spread.const, fill, mode=mode)
+    if mode == "wrap" and x.has_rank and 0 in x.dims:  # it cannot wrap an empty tensor, whose result is empty too
+        return b.Pad(x, pads, None, axes)
     if pads.const is None or (axes is not None and axes.const is None) or pads.const.min(initial=0) >= 0:
         return None
     begins, ends = pads.const.reshape(2, -1)

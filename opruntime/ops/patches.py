@@ -36,8 +36,10 @@ def _col2im_layout(
 
 def _infer_col2im(x: Value, image_shape: Value, block_shape: Value, **attributes: Any) -> TensorType:
     image, block = entries(image_shape), entries(block_shape)
-    if image is None or block is None:
+    rank = len(image or block or attributes["strides"] or attributes["dilations"] or ())
+    if rank == 0:
         return TensorType(x.dtype, None)
+    image, block = image or shapes.unknown(rank), block or shapes.unknown(rank)
     return TensorType(x.dtype, _col2im_layout(x.dims, image, block, attributes)[1])
 
 
@@ -69,7 +71,7 @@ register("Col2Im", infer=_infer_col2im, kernel=_col2im, gradient=_col2im_gradien
 def _infer_deform_conv(
     x: Value, w: Value, offset: Value, bias: Value | None = None, mask: Value | None = None, **attributes: Any
 ) -> TensorType:
-    windows, shape = layer(x.dims, w.dims, bias and bias.dims, attributes)
+    windows, shape = layer(x.dims, w.dims, bias.dims if bias else None, attributes)
     groups = attributes["offset_group"]
     if groups < 1 or dims.differ(x.dims[1] % groups, 0):
         raise Error(f"offset_group must be a positive divisor of the {x.dims[1]} channels, not {groups}")

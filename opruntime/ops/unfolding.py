@@ -53,7 +53,7 @@ def _infer_unfold_backward(dy: Value, input_shape: Value, **attributes: Any) -> 
 
 def _export_unfold_backward(b: Builder, dy: Value, input_shape: Value, *, dim: int, size: int, step: int) -> Value:
     rank = dy.rank - 1
-    if size == 0:
+    if size == 0 or 0 in dy.dims:
         return b.Expand(scalar(b, 0, dy), input_shape)
     if rank == 0:
         return b.Squeeze(dy, [0])

@@ -115,7 +115,8 @@ class _Conversion:
         while missing and shape and shape[0] == 1:  # it broadcasts as it did before
             shape.pop(0)
         if new.is_constant and not new.is_weight:
-            return self._b.constant(np.reshape(new.contents, sizes).transpose(perm).reshape(shape))  # type: ignore[arg-type]
+            data: Any = new.contents
+            return self._b.constant(data.reshape(sizes).transpose(perm).reshape(shape))
         if _keeps_memory_order(sizes, perm) and all(isinstance(size, int) and size for size in sizes):
             return self._reshaped(new, shape)
         return self._b.Transpose(self._b.Unsqueeze(new, list(range(missing))) if missing else new, perm=perm)

@@ -130,10 +130,10 @@ def _links(graph: Graph) -> dict[Value, list[tuple[Value, Permutation | None]]]:
     links: dict[Value, list[tuple[Value, Permutation | None]]] = collections.defaultdict(list)
 
     def join(values: Iterable[Value | None], rank: int) -> None:
-        hub, *others = [x for x in values if x and x.has_rank and x.rank == rank and not x.is_constant] or [None]
-        for other in others:
-            links[hub].append((other, None))  # type: ignore[index,arg-type]
-            links[other].append((hub, None))  # type: ignore[index,arg-type]
+        members = [x for x in values if x and x.has_rank and x.rank == rank and not x.is_constant]
+        for other in members[1:]:
+            links[members[0]].append((other, None))
+            links[other].append((members[0], None))
 
     for node in graph.nodes:
         if node.op.name == "Transpose" and node.output.has_rank and node.operands[0].has_rank:

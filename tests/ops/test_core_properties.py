@@ -2,7 +2,7 @@
 
 import ml_dtypes
 import numpy as np
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from tests.ops import naive
@@ -137,6 +137,7 @@ def assert_portable(function, arrays, dynamic):
 @seeded(60)
 @given(image_shapes(), MODES, EXPORTED, st.booleans(), st.data())
 def test_padding_exports(shape, mode, dtype, dynamic, data):
+    assume(not (dynamic and mode == "wrap" and 0 in shape))  # ONNX Runtime cannot wrap an empty tensor
     pads, (order, arrange) = data.draw(pads_for(shape[2:], mode)), layouts(data, shape)
     attributes = {"pads": pads, "mode": mode, "order": order}
     x = sample(shape, dtype)

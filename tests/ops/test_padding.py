@@ -1,8 +1,9 @@
 import numpy as np
+import onnxruntime
 import pytest
 
 import opruntime
-from tests.support import assert_differentiates, assert_matches_onnxruntime, normal, run
+from tests.support import assert_close, assert_differentiates, assert_matches_onnxruntime, make_graph, normal, run
 
 MODES = ["constant", "reflect", "edge", "wrap"]
 
@@ -73,3 +74,13 @@ def test_wrapping_a_short_axis_many_times():
     y = run(lambda b, x: b.PadImage(x, **attributes), x)
     np.testing.assert_array_equal(y, np.tile(x, (1, 201, 200)))
     np.testing.assert_array_equal(run(lambda b, y: b.PadImageGradient(y, **attributes), y), x * 201 * 200)
+
+
+def test_an_exported_pad_survives_the_optimiser_of_onnxruntime():
+    def padded(b, x, pads):
+        return b.Pad(b.Transpose(x, perm=[0, 2, 1]), pads, None, [-1])
+
+    arrays = normal(2, 3, 4), np.array([1, 2])
+    graph, feeds = make_graph(padded, *arrays)
+    session = onnxruntime.InferenceSession(opruntime.to_onnx(graph).SerializeToString())
+    assert_close(session.run(None, feeds), [run(padded, *arrays)])
