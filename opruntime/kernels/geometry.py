@@ -83,9 +83,18 @@ def ceil_mode_end(span: int, stride: int, end: int) -> int:
     return max(end - 1, min(end + stride - 1, span - 1))
 
 
-def _check_auto_pad(auto_pad: str) -> None:
+def _sliding(rank: int, kernel_shape: Any, strides: Any, dilations: Any) -> list[tuple[Any, ...]]:
+    """Each axis's kernel size, stride and dilation."""
+    attributes = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
+    return list(zip(*(per_axis(name, values, rank, 1, least=1) for name, values in attributes.items())))
+
+
+def _pad_pairs(rank: int, pads: Sequence[int] | None, auto_pad: str) -> list[tuple[Any, Any]]:
+    """Each axis's begin and end, unless SAME decides them."""
     if auto_pad not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
         raise Error(f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER, not {auto_pad!r}")
+    pads = per_axis("pads", pads, 2 * rank, 0, least=0)
+    return [(0, 0)] * rank if auto_pad == "VALID" else list(zip(pads, pads[rank:]))
 
 
 def windows(
@@ -100,17 +109,11 @@ def windows(
 ) -> tuple[Window, ...]:
     """One window for each spatial axis, from ONNX's attributes."""
     rank = len(lengths)
-    kernel_shape = per_axis("kernel_shape", kernel_shape, rank, 1, least=1)
-    strides = per_axis("strides", strides, rank, 1, least=1)
-    dilations = per_axis("dilations", dilations, rank, 1, least=1)
-    pads = per_axis("pads", pads, 2 * rank, 0, least=0)
-    _check_auto_pad(auto_pad)
+    sliding, pad_pairs = _sliding(rank, kernel_shape, strides, dilations), _pad_pairs(rank, pads, auto_pad)
     result = []
-    begin: Any
-    end: Any
-    for axis, (length, size, stride, dilation) in enumerate(zip(lengths, kernel_shape, strides, dilations)):
+    for axis, (length, (size, stride, dilation)) in enumerate(zip(lengths, sliding)):
         span = (size - 1) * dilation + 1
-        begin, end = (0, 0) if auto_pad == "VALID" else (pads[axis], pads[rank + axis])
+        begin, end = pad_pairs[axis]
         if auto_pad.startswith("SAME"):
             count = dims.ceil_divide(length, stride)
             total = dims.maximum(0, (count - 1) * stride + span - length)
@@ -146,23 +149,19 @@ def transposed_windows(
     window covers, and always equals `reach`.
     """
     rank = len(lengths)
-    kernel_shape = per_axis("kernel_shape", kernel_shape, rank, 1, least=1)
-    strides = per_axis("strides", strides, rank, 1, least=1)
-    dilations = per_axis("dilations", dilations, rank, 1, least=1)
-    pads = per_axis("pads", pads, 2 * rank, 0, least=0)
+    sliding, pad_pairs = _sliding(rank, kernel_shape, strides, dilations), _pad_pairs(rank, pads, auto_pad)
     output_padding = per_axis("output_padding", output_padding, rank, 0, least=0)
     if output_shape:  # some exporters put the batch and channel sizes first
         output_shape = per_axis("output_shape", output_shape[2 * (len(output_shape) == rank + 2) :], rank, 0, least=1)
-    _check_auto_pad(auto_pad)
     result = []
-    for axis, (count, size, stride, dilation) in enumerate(zip(lengths, kernel_shape, strides, dilations)):
+    for axis, (count, (size, stride, dilation)) in enumerate(zip(lengths, sliding)):
         covered = (count - 1) * stride + (size - 1) * dilation + 1
         if output_shape or auto_pad.startswith("SAME"):
             length = output_shape[axis] if output_shape else count * stride
             total = dims.maximum(0, covered + output_padding[axis] - length)
             begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         else:
-            begin, end = (0, 0) if auto_pad == "VALID" else (pads[axis], pads[rank + axis])
+            begin, end = pad_pairs[axis]
             length = covered + output_padding[axis] - begin - end
         if dims.below(count, 1) or dims.below(length, 1):
             raise Error(f"spatial axis {axis} has {count} cells and would get {length}; both must be at least 1")

@@ -13,7 +13,7 @@ from opruntime.kernels import geometry, pooling
 from opruntime.kernels.geometry import Window
 from opruntime.kernels.precision import accumulator
 from opruntime.ops import windows as graph_windows
-from opruntime.ops.common import INPUT_SHAPE, ORDER, cast, int_vector, scalar, shape_of, size_of, type_from_shape
+from opruntime.ops.common import INPUT_SHAPE, ORDER, cast, scalar, shape_of, type_from_shape
 from opruntime.ops.windows import POOLING, from_standard_layout, pad_last_axes, slice_axis, to_standard_layout
 
 _DIVISOR_OVERRIDE = Attribute("int")
@@ -124,12 +124,10 @@ def _export_average_pool_gradient(b: Builder, dy: Value, input_shape: Value, **a
     windows = graph_windows.run_time_windows(b, lengths, sizes, attributes)
     dx = cast(b, to_standard_layout(b, dy, len(sizes), order), accumulator(dy.dtype))
     dx = dx / _divisors(b, dx, windows, attributes)
-    for axis, window in enumerate(windows, start=2):
+    for axis, window in enumerate(windows, start=-len(windows)):
         if window.stride > 1:
-            shape = [size_of(b, dx, other) for other in range(dx.rank)]
-            shape[axis] = shape[axis] * window.stride
-            spaced = b.Pad(b.Unsqueeze(dx, [axis + 1]), [0, window.stride - 1], None, [axis + 1])
-            dx = b.Reshape(spaced, int_vector(b, shape), allowzero=1)
+            spaced = b.Pad(b.Unsqueeze(dx, [axis]), [0, window.stride - 1], None, [axis])
+            dx = b.Reshape(spaced, graph_windows.shape_with(b, dx, axis, window.count * window.stride), allowzero=1)
         dx = _running_sums(b, b.Pad(dx, [window.span - 1] * 2, None, [axis]), axis, window.size, window.dilation)
         dx = slice_axis(b, dx, axis, window.begin, window.begin + window.length)
     return from_standard_layout(b, cast(b, dx, dy.dtype), dy, len(sizes), order)

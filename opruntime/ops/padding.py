@@ -11,7 +11,8 @@ from opruntime.ir.schema import INDICES, INTEGERS, NUMBERS, tensors
 from opruntime.ir.types import STRING
 from opruntime.kernels import geometry, padding
 from opruntime.kernels.precision import accumulator
-from opruntime.ops.common import ORDER, cast, int_vector, scalar, size_of, zeros_like
+from opruntime.ops.common import ORDER, cast, int_vector, scalar, zeros_like
+from opruntime.ops.windows import counting, last_sizes, shape_with
 
 MODE = Attribute("string", "constant", choices=padding.MODES)
 
@@ -135,7 +136,9 @@ def _export_pad_gradient(b: Builder, dy: Value, pads: Value, axes: Value | None 
         places = cast(b, axes, np.int64) % dy.rank
         pads = b.ScatterElements(np.zeros(2 * dy.rank, np.int64), b.Concat(places, places + dy.rank, axis=0), pads)
         axes = None
-    listed = range(dy.rank) if axes is None else shapes.axis_indices(axes.items, dy.rank)  # type: ignore[arg-type]
+    # Counting axes from the back serves a dY of unknown rank.
+    named: Any = range(dy.rank) if axes is None else axes.items
+    listed = [axis if axis < 0 else axis - dy.rank for axis in named]
     amounts: list[Any] = [pads[i : i + 1] for i in range(2 * len(listed))] if pads.const is None else list(pads.items)  # type: ignore[arg-type]
     dx = cast(b, dy, accumulator(dy.dtype))
     for axis, begin, end in zip(listed, amounts, amounts[len(listed) :]):
@@ -146,12 +149,10 @@ def _export_pad_gradient(b: Builder, dy: Value, pads: Value, axes: Value | None 
 
 def _add_back(b: Builder, dy: Value, axis: int, begin: Any, end: Any, mode: str) -> Value:
     """The adjoint along one axis: pad the cells' numbers to learn where each was read, then scatter-add to there."""
-    length = int_vector(b, [size_of(b, dy, axis) - begin - end])
-    cells = b.Range(0, b.Squeeze(length, [0]), 1)
-    sources = b.Pad(cells, int_vector(b, [begin, end]), mode=mode)
-    along_axis = b.Reshape(sources, [-1 if other == axis else 1 for other in range(dy.rank)])
-    shape = int_vector(b, [length if other == axis else size_of(b, dy, other) for other in range(dy.rank)])
-    zeros = b.Expand(scalar(b, 0, dy), shape)
+    length = last_sizes(b, dy, -axis)[0] - begin - end
+    sources = b.Pad(counting(b, length), int_vector(b, [begin, end]), mode=mode)
+    along_axis = b.Reshape(sources, [-1] + [1] * (-axis - 1))
+    zeros = b.Expand(scalar(b, 0, dy), shape_with(b, dy, axis, length))
     return b.ScatterElements(zeros, b.Expand(along_axis, b.Shape(dy)), dy, axis=axis, reduction="add")
 
 

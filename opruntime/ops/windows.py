@@ -83,6 +83,12 @@ def pool_windows(b: Builder, x: Value, attributes: Mapping[str, Any]) -> list[Wi
     return run_time_windows(b, lengths, sizes, attributes)
 
 
+def shape_with(b: Builder, x: Value, axis: int, length: Amount) -> Value:
+    """x's shape with another length on an axis that is counted from the back."""
+    after = [b.Shape(x, start=axis + 1)] if axis < -1 else []
+    return int_vector(b, [b.Shape(x, end=axis), length, *after])
+
+
 def all_known(*sizes: Amount) -> bool:
     return not any(isinstance(size, Value) for size in sizes)
 

@@ -13,6 +13,8 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Graph, Node, TensorType, Type, Value
 from opruntime.ir.rewriting import copy_of, start_copy
+from opruntime.kernels.geometry import with_lengths
+from opruntime.ops.common import int_vector, size_of
 from opruntime.passes import order_images
 from opruntime.passes.order_carriers import Carrier, Permutation, carrier_of, moved, pick, without
 from opruntime.passes.order_images import Layout
@@ -55,6 +57,15 @@ def _keeps_memory_order(sizes: Sequence[Any], perm: Permutation) -> bool:
     """Whether only axes of length 1 move, so that a Reshape does the Transpose's work."""
     moving = [axis for axis in perm if sizes[axis] != 1]
     return moving == sorted(moving)
+
+
+def _are_static(sizes: Sequence[Any]) -> bool:
+    """Whether Reshape can be given these sizes as constants. It reads 0 as "copy the input's"."""
+    return all(isinstance(size, int) and size != 0 for size in sizes)
+
+
+def _swapping(axis: int, rank: int) -> Permutation:
+    return (*range(axis), axis + 1, axis, *range(axis + 2, rank))
 
 
 class _Conversion:
@@ -117,7 +128,7 @@ class _Conversion:
         if new.is_constant and not new.is_weight:
             data: Any = new.contents
             return self._b.constant(data.reshape(sizes).transpose(perm).reshape(shape))
-        if _keeps_memory_order(sizes, perm) and all(isinstance(size, int) and size for size in sizes):
+        if _keeps_memory_order(sizes, perm) and _are_static(sizes):
             return self._reshaped(new, shape)
         return self._b.Transpose(self._b.Unsqueeze(new, list(range(missing))) if missing else new, perm=perm)
 
@@ -200,9 +211,33 @@ class _Conversion:
         self._emit(node, [new], node.attrs, {})
         return True
 
+    def _shuffle_channels(self, node: Node) -> bool:
+        """A Reshape that ends a channel shuffle: split the channels in two axes, swap those, and merge them again."""
+        swap = node.operands[0].producer
+        split = swap.operands[0].producer if swap and swap.op.name == "Transpose" else None
+        if swap is None or split is None or split.op.name != "Reshape" or not split.output.has_rank:
+            return False
+        x, perm, parts = split.operands[0], self._wanted(node.output), split.output.dims
+        if node.output not in self._images or x.type != node.output.type or perm not in self._held(x):
+            return False
+        axis = self._images[node.output].channel_axis
+        factors: Any = parts[axis : axis + 2]
+        if parts != (*x.dims[:axis], *factors, *x.dims[axis + 1 :]) or len(factors) != 2:
+            return False
+        if order_images.transposition(swap) != _swapping(axis, len(parts)) or not _are_static(factors):
+            return False
+        b, new, axis = self._b, self._get(x, perm), perm.index(axis)
+        sizes = [size_of(b, new, other) for other in range(new.rank)]
+        halves = b.Reshape(new, int_vector(b, with_lengths(sizes, [axis], factors)), allowzero=1)
+        shuffled = b.Reshape(b.Transpose(halves, perm=_swapping(axis, len(parts))), int_vector(b, sizes), allowzero=1)
+        self._forms[node.output] = {perm: shuffled}
+        return True
+
     def _reshape(self, node: Node) -> bool:
+        if self._shuffle_channels(node):
+            return True
         x, shape = node.operands
-        copies_sizes = shape.items is None or not all(isinstance(size, int) and size for size in shape.items[1:])
+        copies_sizes = shape.items is None or not _are_static(shape.items[1:])
         if (copies_sizes and not node.attrs["allowzero"]) or (new := self._same_cells(x)) is None:
             return False
         perm = self._wanted(node.output)

@@ -15,6 +15,7 @@ from tests.support import (
     make_graph,
     normal,
     run,
+    run_onnxruntime,
 )
 
 ODD = {"kernel_shape": [3, 2], "strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 2, 1], "ceil_mode": 1}
@@ -169,3 +170,11 @@ MISTAKES = {
 def test_mistakes_are_named(message, dynamic):
     with pytest.raises(opruntime.Error, match=message):
         run(MISTAKES[message], IMAGES, dynamic=dynamic)
+
+
+def test_gradients_export_when_the_rank_is_unknown():
+    b = opruntime.Builder()
+    padded = b.PadImage(b.input("x", np.float32), pads=[1, 2, 0, 1], mode="reflect")
+    graph = b.build(y=b.AveragePool(padded, kernel_shape=[3, 2], strides=[2, 2]))
+    model, feeds = opruntime.to_onnx(opruntime.grad(graph, "y", "x")), {"x": IMAGES.astype(np.float32)}
+    assert_close(run_onnxruntime(model, feeds), opruntime.Session(opruntime.grad(graph, "y", "x")).run(None, feeds))

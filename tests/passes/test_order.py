@@ -117,6 +117,14 @@ def test_a_saved_conversion_keeps_its_order(net):
     assert_close(run_graph(back, feeds), run_graph(graph, feeds))
 
 
+def test_a_channel_shuffle_keeps_its_one_transpose():
+    def shuffle(b, x):
+        halves = b.Reshape(b.Conv(x, weight(b, "w", 6, 4, 1, 1)), [2, 2, 3, 6, 8])
+        return b.MaxPool(b.Reshape(b.Transpose(halves, perm=[0, 2, 1, 3, 4]), [2, 6, 6, 8]), kernel_shape=[2, 2])
+
+    assert transposes(assert_converts(*make_graph(shuffle, X))) == 1
+
+
 def test_transposes_at_the_edges_show_the_order():
     def wrapped(b, x):
         return b.Transpose(b.MaxPool(b.Transpose(x, perm=[0, 3, 1, 2]), kernel_shape=[2, 2]), perm=[0, 2, 3, 1])
