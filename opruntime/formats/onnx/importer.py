@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ from opruntime.formats.onnx.tensors import TensorReader
 from opruntime.formats.onnx.upgrades import Call
 from opruntime.ir import Builder, Graph, TensorType, Type, Value, onnx_defs, types
 from opruntime.ir.builder import KERNEL_FAULTS
+from opruntime.ops.control.merging import shapeless
 
 # The earliest files leave an attribute's type out, so that only the field in use tells it.
 _TYPE_BY_FIELD = {
@@ -46,6 +48,8 @@ class _Scope:
     """Inside a function, the name of the node that called it."""
     arguments: Mapping[str, tuple[AttributeProto, _Scope]] = field(default_factory=dict)
     """That call's attributes, each with the scope in which it was written."""
+    hides_shapes: bool = False
+    """Whether subgraphs are built without the shapes of the outer values that they read."""
 
     def find(self, name: str) -> Value | None:
         """None for an input that is left out."""
@@ -93,8 +97,22 @@ class _Importer:
         return self._finish_graph(scope, proto, initializers)
 
     def _subgraph(self, scope: _Scope, proto: onnx.GraphProto, operator: str, given: Sequence[Type | None]) -> Graph:
+        if operator == "If" and not scope.hides_shapes:
+            # A branch may suit only other shapes than these. If then makes it an error only once it is chosen.
+            with contextlib.suppress(Error):
+                return self._build_subgraph(scope, proto, operator, given)
+            scope = dataclasses.replace(scope, hides_shapes=True)
+        return self._build_subgraph(scope, proto, operator, given)
+
+    def _build_subgraph(
+        self, scope: _Scope, proto: onnx.GraphProto, operator: str, given: Sequence[Type | None]
+    ) -> Graph:
         b = scope.b.subgraph(text(proto.name) or "body")
         b.reserve(structure.defined_names(proto))
+        if scope.hides_shapes:
+            for outer in filter(None, map(scope.values.get, structure.outer_names(proto))):
+                stand_in = b.adopt(outer)
+                stand_in.type, stand_in.contents = shapeless(outer.type), None
         scope = dataclasses.replace(scope, b=b, values=scope.values.new_child(), depth=scope.depth + 1)
         initializers = self._initializers(proto)
         inputs = [info for i, info in enumerate(proto.input) if i < len(given) or info.name not in initializers]
@@ -163,7 +181,9 @@ class _Importer:
         if len(inputs) > len(function.input):
             raise Error(f"the function takes {len(function.input)} inputs, not {len(inputs)}")
         versions = {**scope.opsets, **opsets.imported(function.opset_import)}
-        inner = _Scope(scope.b, versions, depth=scope.depth + 1, call_name=scope.b.node_name)
+        inner = _Scope(
+            scope.b, versions, depth=scope.depth + 1, call_name=scope.b.node_name, hides_shapes=scope.hides_shapes
+        )
         defaults = {attribute.name: (attribute, inner) for attribute in function.attribute_proto}
         inner = dataclasses.replace(inner, arguments=defaults | _bound_attributes(scope, node))
         for position, name in enumerate(function.input):
@@ -185,7 +205,7 @@ class _Importer:
             if domain in opsets.NEWEST:
                 opsets.check_attribute(domain, name, opset, key, kind)
             if kind == AttributeProto.GRAPH:
-                home = dataclasses.replace(home, b=scope.b, depth=scope.depth)
+                home = dataclasses.replace(home, b=scope.b, depth=scope.depth, hides_shapes=scope.hides_shapes)
                 attrs[key] = self._subgraph(home, attribute.g, name, interface.given_to_body(name, opset, inputs))
             elif key != "consumed_inputs":  # a hint for in-place work, in the first opset
                 attrs[key] = self._attribute_value(attribute, kind)

@@ -1,7 +1,6 @@
 """What a model says about itself: the types of its inputs and outputs, and its descriptive fields."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import onnx
 from opruntime.errors import Error
 from opruntime.formats.onnx.structure import text
 from opruntime.ir import Dim, Graph, Metadata, SequenceType, TensorType, Type, Value, dims, onnx_defs, shapes, types
+from opruntime.ops.control.merging import shapeless
 
 MODEL_FIELDS = ("producer_name", "producer_version", "domain", "doc_string")
 
@@ -40,12 +40,12 @@ def input_type(info: onnx.ValueInfoProto, default: np.ndarray | None) -> Type:
 
 def body_input_type(info: onnx.ValueInfoProto, given: Type | None) -> Type:
     """A first type for a subgraph's input. The operator that holds the subgraph then infers the sizes."""
-    type_ = declared_type(info)
-    if type_ is not None:
-        return _without_sizes(type_, keep_rank=True)
-    if given is None:
+    declared = declared_type(info)
+    if isinstance(declared, TensorType) and declared.dims is not None:
+        return TensorType(declared.dtype, shapes.unknown(len(declared.dims)))
+    if (type_ := declared or given) is None:
         raise Error(f"its subgraph's input {info.name!r} has no type")
-    return _without_sizes(given, keep_rank=False)
+    return shapeless(type_)
 
 
 def given_to_body(operator: str, opset: int, inputs: Sequence[Value | None]) -> list[Type | None]:
@@ -56,12 +56,6 @@ def given_to_body(operator: str, opset: int, inputs: Sequence[Value | None]) -> 
     if operator == "SequenceMap":
         return [type_.element if isinstance(type_, SequenceType) else type_ for type_ in given]
     return given[1:] if operator == "Scan" and opset < 9 else given
-
-
-def _without_sizes(type_: Type, keep_rank: bool) -> Type:
-    if not isinstance(type_, TensorType):
-        return dataclasses.replace(type_, element=_without_sizes(type_.element, keep_rank=False))
-    return TensorType(type_.dtype, shapes.unknown(len(type_.dims)) if keep_rank and type_.dims is not None else None)
 
 
 def output_types(graph: Graph) -> list[Type]:

@@ -36,6 +36,7 @@ class Spelling:
 
 Rule: TypeAlias = Callable[[Spelling], None]
 _rules: dict[str, list[tuple[int, Rule]]] = {}
+_ALWAYS_WRITTEN = {("MeanVarianceNormalization", "axes")}  # ONNX's checker fails to fill in this default
 
 
 def spell(node: Node, opset: int, inputs: Sequence[Value | None] | None = None) -> Spelling:
@@ -52,7 +53,7 @@ def spell(node: Node, opset: int, inputs: Sequence[Value | None] | None = None) 
     for name, value in list(spelling.attrs.items()):
         known = name in version.attribute_types
         default = version.defaults.get(name) if known else node.op.schema.attributes[name].default
-        if not isinstance(value, np.ndarray) and value == default:
+        if not isinstance(value, np.ndarray) and value == default and (node.op.name, name) not in _ALWAYS_WRITTEN:
             del spelling.attrs[name]
         else:
             _require(known, f"attribute {name}")

@@ -38,9 +38,7 @@ def standardise(graph: Graph, opset: int | None) -> tuple[Graph, dict[str, int]]
 
     needed, value = _opset_for_types(standard)
     if opset is not None and opset < needed:
-        raise Error(
-            f"the graph cannot be written in opset {opset}: {value.name!r} is {value.type}, from opset {needed}"
-        )
+        raise Error(f"{value.name!r} is {value.type}, which opset {opset} lacks; opset {needed} would do")
     versions = {"": max(target, needed)}
     for node in (node for inner in _graphs(standard) for node in inner.nodes):
         domain = node.op.domain
@@ -92,14 +90,16 @@ class _Standardiser:
                     "it cannot be exported, because ONNX has no such operator. "
                     "Register it with an expansion into other operators, or under a domain of its own"
                 )
-        elif op.domain == "" and not spelling.fits(node, self.opset, inputs):
-            if (outputs := self._in_older_operators(b, node, inputs)) is not None:
-                return outputs
+        elif (outputs := self._in_older_operators(b, node, inputs)) is not None:
+            return outputs
         if bodies := {name: self.graph(body) for name, body in node.subgraphs.items()}:
             return list(b.add_node(op, inputs, {**node.attrs, **bodies}, len(node.outputs)))
         return None
 
     def _in_older_operators(self, b: Builder, node: Node, inputs: Sequence[Value | None]) -> list[Value] | None:
+        """The node's replacement, if the opset cannot spell it and there is one."""
+        if node.op.domain or spelling.fits(node, self.opset, inputs):
+            return None
         for how in filter(None, (SUBSTITUTES.get(node.op.name), node.op.expand)):
             try:
                 if (outputs := expand_node(b, node, inputs, how, self._replace)) is not None:

@@ -41,13 +41,18 @@ def defined_names(graph: onnx.GraphProto) -> set[str]:
     return names.union(*(node.output for node in graph.node))
 
 
+def outer_names(graph: onnx.GraphProto) -> list[str]:
+    """The names that a subgraph reads from the graphs around it."""
+    local = defined_names(graph)
+    read = [name for node in graph.node for name in names_read(node)] + [value.name for value in graph.output]
+    return [name for name in dict.fromkeys(read) if name not in local]
+
+
 def names_read(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, and the outer names that its subgraphs or attributes refer to."""
     names = list(node.input)
     for graph in subgraphs(node):
-        local = defined_names(graph)
-        inner = [name for child in graph.node for name in names_read(child)] + [value.name for value in graph.output]
-        names += [name for name in dict.fromkeys(inner) if name not in local]
+        names += outer_names(graph)
     if (node.domain, node.op_type) == GRADIENT:
         names += [text(name) for attribute in node.attribute for name in (attribute.s, *attribute.strings)]
     return names

@@ -3,6 +3,7 @@
 Each has the form of a record's `expand`, which is tried after it. It returns None where it cannot help.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -72,7 +73,7 @@ def _pad(b: Builder, x: Value, pads: Value, fill: Any = None, axes: Any = None, 
         return b.Pad(x, full if full.const is None else full.const, fill, mode=mode)
     if mode != "wrap" or pads.const is None:
         return None
-    for axis, (begin, end) in enumerate(pads.const.reshape(2, -1).T.tolist()):
+    for axis, (begin, end) in enumerate(pads.const.reshape(2, -1).T.tolist()):  # Pad's own export took out any crop
         if begin or end:
             size = b.Gather(b.Shape(x), axis)
             x = b.Gather(x, b.Range(-begin, size + end, 1) % size, axis=axis)
@@ -84,6 +85,19 @@ def _triangle(b: Builder, x: Value, offset: Value | None = None, *, upper: int) 
     diagonals = columns - b.Unsqueeze(rows, [1])
     outside = (b.Less if upper else b.Greater)(diagonals, offset or 0)
     return x & ~outside if x.dtype == types.BOOL else b.Where(outside, 0, x)
+
+
+def _integer_extreme(comparison: str) -> Callable[..., Value | None]:
+    def build(b: Builder, *values: Value) -> Value | None:
+        if not types.is_integer(values[0].dtype):
+            return None
+        return functools.reduce(lambda x, y: b.Where(getattr(b, comparison)(x, y), x, y), values)
+
+    return build
+
+
+def _power(b: Builder, x: Value, exponent: Value) -> Value | None:
+    return b.Pow(x, cast(b, exponent, x.dtype)) if types.is_float(x.dtype) and exponent.dtype != x.dtype else None
 
 
 def _along_last_axis(name: str) -> Callable[..., Value | None]:
@@ -109,8 +123,11 @@ SUBSTITUTES: dict[str, Callable[..., Any]] = {
     "HammingWindow": _hamming_window,
     "LessOrEqual": lambda b, x, y: b.Less(x, y) | b.Equal(x, y),
     "Log1p": _log1p,
+    "Max": _integer_extreme("Greater"),
+    "Min": _integer_extreme("Less"),
     "Mod": _floored_mod,
     "Pad": _pad,
+    "Pow": _power,
     "Reshape": _reshape,
     "Shape": _shape,
     "Split": _split,

@@ -16,9 +16,7 @@ from opruntime.formats import files
 from opruntime.ir import types
 from opruntime.kernels import memory
 
-_SMALLEST_EXTERNAL = (
-    1024  # bytes; shape inference reads smaller tensors, such as a Reshape's shape, from the model itself
-)
+_SMALLEST_EXTERNAL = 1024  # bytes; shape inference needs small tensors, such as shapes, in the model itself
 
 
 class TensorReader:

@@ -29,7 +29,7 @@ _ROUTES: dict[str, dict[int, str]] = {
 
 
 def split_model(stream: BinaryIO) -> tuple[bytes, dict[bytes, np.ndarray]]:
-    """The serialised model with a random key as each large tensor's `raw_data`, and the bytes that each key stands for."""
+    """The serialised model with a random key as each large tensor's `raw_data`, and the bytes for each key."""
     size = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     lifted: dict[bytes, np.ndarray] = {}
