@@ -31,6 +31,15 @@ class Guard:
 class Assumptions:
     examples: dict[Atom, int] = field(default_factory=dict)
     guards: dict[Guard, None] = field(default_factory=dict)
+    guesses: dict[Atom, int] = field(default_factory=dict)
+
+    def estimate(self, size: Dim) -> int:
+        """A likely value, for choosing among algorithms that are all correct."""
+        likely = {s: self.examples.get(s) or self.guesses.get(s, 128) for s in dims.symbols(size)}
+        try:
+            return max(dims.evaluate(size, likely), 1)
+        except ZeroDivisionError:
+            return 1
 
     def equal(self, a: Dim, b: Dim) -> bool:
         """Bet that a == b, unless that is known to be false."""

@@ -1,78 +1,143 @@
-"""The Session."""
+"""The Session: a graph, ready to run."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opruntime.ir import Graph, TensorType
-from opruntime.ir.builder import KERNEL_FAULTS
+from opruntime.errors import Error, did_you_mean
+from opruntime.ir import Graph, OptionalType, TensorType, Value, dims
 from opruntime.ir.graph import needed_nodes
-from opruntime.ir.registry import as_tuple, keywords
-from opruntime.ir.rewriting import expand_node
 from opruntime.kernels import pool
+from opruntime.runtime import context
+from opruntime.runtime import feeds as edge
+from opruntime.runtime.context import Settings, Timing, Watch
+from opruntime.runtime.planner import Problem
+from opruntime.runtime.program import Program
+
+_MOST_PROGRAMS = 16  # sets of fed and fetched names whose plans are kept
 
 
-def _expand(b: Any, node: Any, inputs: Any) -> Any:
-    return expand_node(b, node, inputs, rule=_expand) if node.op.kernel is None else None
+@dataclass(frozen=True)
+class ValueInfo:
+    """An input or output, as ONNX Runtime describes one: `type` is such as "tensor(float)"."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
 
 
-def _evaluate(graph: Graph, known: dict[Any, Any], outputs: Sequence[Any]) -> list[Any]:
-    def get(value: Any) -> Any:
-        return None if value is None else known[value] if value in known else value.const
+@dataclass(frozen=True)
+class _Call:
+    """All that is worked out once for a set of fed and fetched names."""
 
-    for node in needed_nodes(graph.nodes, outputs, known):
-        attrs = {**node.attrs, **{name: _as_function(body) for name, body in node.subgraphs.items()}}
-        inputs = [get(value) for value in node.inputs]
-        try:
-            if node.op.kernel is None:
-                results = _run_expansion(node, inputs)
-            else:
-                results = as_tuple(node.op.kernel(*inputs, **keywords(node.op.kernel, attrs, len(node.outputs))))
-        except KERNEL_FAULTS as error:
-            raise node.error(error) from error
-        for value, result in zip(node.outputs, results):
-            known.setdefault(
-                value,
-                np.asarray(result, value.dtype if value.dtype == object else None)
-                if isinstance(value.type, TensorType)
-                else result,
-            )
-    return [get(value) for value in outputs]
-
-
-def _run_expansion(node: Any, inputs: Any) -> Any:
-    from opruntime.ir import Builder
-
-    b = Builder()
-    values = [
-        None if v is None else b.constant(x) if isinstance(x, np.ndarray) else b.input(f"i{i}", v.type)
-        for i, (v, x) in enumerate(zip(node.inputs, inputs))
-    ]
-    graph = b.finish(expand_node(b, node, values, rule=_expand))
-    return _evaluate(graph, {v: x for v, x in zip(values, inputs) if v is not None}, graph.outputs)
-
-
-def _as_function(body: Graph) -> Any:
-    return lambda *inputs: _evaluate(body, dict(zip(body.inputs, inputs)), body.outputs)
+    program: Program
+    inputs: list[Value]
+    shared_sizes: list[tuple[int, int, int, int]]
 
 
 class Session:
-    def __init__(self, graph: Graph, threads: int | None = None, kernels: str = "auto") -> None:
-        self._graph = graph
-        self._threads = threads or pool.available_cpus()
+    """Plans a graph and runs it. Any number of threads may share one, and it pickles.
 
-    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
-        graph = self._graph
-        known = {graph.value(name): data for name, data in {**graph.defaults, **feeds}.items()}
-        known = {
-            v: np.asarray(x, object if v.dtype == object else None) if isinstance(v.type, TensorType) else x
-            for v, x in known.items()
-        }
-        outputs = graph.outputs if output_names is None else [graph.value(name) for name in output_names]
-        token = pool.threads.set(self._threads)
+    `threads` defaults to the CPUs that the process may use. With `kernels="numpy"` no code is generated.
+    """
+
+    def __init__(self, graph: Graph, threads: int | None = None, kernels: str = "auto") -> None:
+        if not isinstance(graph, Graph):
+            raise Error(f"Session takes a Graph, not {type(graph).__name__}; use opruntime.load or Builder.build")
+        if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
+            raise Error(f"threads must be a positive integer or None, not {threads!r}")
+        if kernels not in ("auto", "numpy"):
+            raise Error(f'kernels must be "auto" or "numpy", not {kernels!r}')
+        self._graph, self._arguments = graph, (threads, kernels)
+        self._settings = Settings(int(threads or pool.available_cpus()), generates=kernels == "auto")
+        self._calls: dict[tuple[Any, ...], _Call] = {}
+        self._programs: dict[tuple[Any, ...], Program] = {}
+        token = pool.threads.set(self._settings.threads)
         try:
-            with np.errstate(all="ignore"):
-                return [np.array(y) if isinstance(y, np.ndarray) else y for y in _evaluate(graph, known, outputs)]
+            self._prepare(None, [info.name for info in self.get_inputs()]).program.prepare()
         finally:
             pool.threads.reset(token)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, (self._graph, *self._arguments)
+
+    def get_inputs(self) -> list[ValueInfo]:
+        """The inputs that have no default."""
+        return [self._describe(value) for value in self._graph.inputs if value.name not in self._graph.defaults]
+
+    def get_outputs(self) -> list[ValueInfo]:
+        return [self._describe(value) for value in self._graph.outputs]
+
+    def run(
+        self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], *, timeout: float | None = None
+    ) -> list[Any]:
+        """Compute the named values, or with None every output. Any value may be fetched or fed, and only what is
+        needed runs. `timeout` is in seconds, and is checked between kernels.
+        """
+        return self._run(output_names, feeds, None if timeout is None else Watch(timeout))
+
+    def _trace(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Timing]:
+        """Run once, timing each step."""
+        timings: list[Timing] = []
+        self._run(output_names, feeds, Watch(timings=timings))
+        return timings
+
+    def _run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], watch: Watch | None) -> list[Any]:
+        if isinstance(output_names, str) or not isinstance(feeds, dict | Mapping):
+            raise Error("run takes a list of output names or None, and a dict from input name to array")
+        key = (tuple(output_names or ()), *feeds)
+        call = self._calls.get(key) or self._remember(key, self._prepare(output_names, list(feeds)))
+        arrays = [edge.convert(value.name, feeds.get(value.name), value.type) for value in call.inputs]
+        if call.shared_sizes:
+            edge.check_shared_sizes(call.inputs, arrays, call.shared_sizes)
+        threads, watching = pool.threads.set(self._settings.threads), context.watch.set(watch)
+        try:
+            with np.errstate(all="ignore"):
+                return edge.owned(call.program.run(arrays), arrays)
+        finally:
+            context.watch.reset(watching)
+            pool.threads.reset(threads)
+
+    def _remember(self, key: tuple[Any, ...], call: _Call) -> _Call:
+        self._calls = {**dict(list(self._calls.items())[-_MOST_PROGRAMS:]), key: call}
+        return call
+
+    def _prepare(self, output_names: Sequence[str] | None, fed_names: Sequence[str]) -> _Call:
+        graph = self._graph
+        for name in fed_names:
+            if name not in graph.values:
+                wanted = [info.name for info in self.get_inputs()]
+                hint = did_you_mean(name, wanted) or f" Its inputs are {wanted}."
+                raise Error(f"the graph has no input or value named {name!r}.{hint}")
+        outputs = [graph.value(name) for name in output_names] if output_names else list(graph.outputs)
+        fed = {graph.value(name) for name in fed_names}
+        nodes = needed_nodes(graph.nodes, outputs, fed)
+        used = {*outputs, *(value for node in nodes for value in node.operands)}
+        unfed = [value for value in graph.inputs if value in used and value not in fed]
+        defaults = {value: graph.defaults[value.name] for value in unfed if value.name in graph.defaults}
+        missing = [value for value in unfed if value not in defaults]
+        if needed := [value.name for value in missing if not isinstance(value.type, OptionalType)]:
+            raise Error(f"no feed was given for the input{'s' * (len(needed) > 1)} {', '.join(map(repr, needed))}")
+        inputs = [value for value in graph.values.values() if value in fed or value in missing]
+        key = (tuple(inputs), tuple(outputs))
+        program = self._programs.get(key) or Program(Problem(graph, inputs, outputs, self._settings, defaults))
+        self._programs = {**dict(list(self._programs.items())[-_MOST_PROGRAMS:]), key: program}
+        # Exporters reuse size names loosely, and a forward pass does not mind. A gradient was derived from them.
+        strict = any(node.is_gradient for node in nodes)
+        return _Call(program, inputs, edge.shared_sizes(inputs) if strict else [])
+
+    def _describe(self, value: Value) -> ValueInfo:
+        shape = list(value.shape or ()) if isinstance(value.type, TensorType) else []
+        declared = self._graph.metadata.declared.get(value.name)
+        if isinstance(value.type, TensorType) and isinstance(declared, TensorType) and declared.dims is not None:
+            named = [dims.public(size) for size in declared.dims]
+            if not value.has_rank:
+                shape = named
+            elif len(named) == len(shape):  # declared sizes can be wrong, so they only name what inference left open
+                shape = [
+                    own if isinstance(own, int) or not isinstance(name, str) else name
+                    for own, name in zip(shape, named)
+                ]
+        return ValueInfo(value.name, value.type.onnx_name, shape)

@@ -1,0 +1,179 @@
+"""Formulas: the fused elementwise arithmetic that any kernel can apply to its results.
+
+A formula works over a space of positions, with vectors along the last axis. Operand i is the arguments `operand<i>` and
+`strides<i>`, one stride for each axis.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from opruntime.codegen import functions
+from opruntime.codegen.kernel import Task
+from opruntime.codegen.language import I64, Expr, Pointer
+
+
+class Operand(NamedTuple):
+    dtype: np.dtype
+    along_vector: Literal["fixed", "dense", "strided"]
+    moves: tuple[bool, ...]
+    """For each axis before the last, whether the operand's stride is other than zero."""
+
+
+class Instruction(NamedTuple):
+    """`op` is a key of ARITHMETIC or REDUCTIONS, or one of these.
+
+    source: the kernel's own result. load, store: of operand `index`. size: the argument `sizes[index]`. cast.
+    """
+
+    op: str
+    dtype: np.dtype
+    arguments: tuple[int, ...] = ()
+    index: int = 0
+
+
+@dataclass(frozen=True)
+class Formula:
+    operands: tuple[Operand, ...]
+    instructions: tuple[Instruction, ...]
+
+    @property
+    def cycles(self) -> int:
+        """About how long one vector takes."""
+        return sum(8 if step.op in COSTLY else 2 if step.op in ("load", "store") else 1 for step in self.instructions)
+
+
+def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    """Max or Min, which keep a NaN from either side."""
+    return lambda a, b: a.k.select(beats(a, b) | a.differs(a), a, b)
+
+
+def _intrinsic(name: str) -> Callable[[Expr], Expr]:
+    return lambda x: x.k.math(name, x)
+
+
+def _sign(x: Expr) -> Expr:
+    return x.k.select(x > 0, x.k.constant(1, x.dtype), x.k.select(x < 0, -1, x))
+
+
+FLOAT32_FUNCTIONS: dict[str, Callable[..., Expr]] = {
+    name: getattr(functions, name) for name in ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos")
+}
+COSTLY = frozenset(FLOAT32_FUNCTIONS)
+ARITHMETIC: dict[str, Callable[..., Expr]] = {
+    **FLOAT32_FUNCTIONS,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negate": operator.neg,
+    "abs": lambda x: x.k.math("fabs", x) if x.dtype.kind == "f" else x.k.select(x < 0, -x, x),
+    "sign": _sign,
+    "sqrt": _intrinsic("sqrt"),
+    "floor": _intrinsic("floor"),
+    "ceil": _intrinsic("ceil"),
+    "round": _intrinsic("roundeven"),
+    "maximum": _extreme(operator.gt),
+    "minimum": _extreme(operator.lt),
+    "at_least": lambda x, limit: x.k.at_least(x, limit),
+    "at_most": lambda x, limit: x.k.at_most(x, limit),
+    "equal": Expr.equals,
+    "differ": Expr.differs,
+    "less": operator.lt,
+    "less_or_equal": operator.le,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "where": lambda condition, a, b: a.k.select(condition, a, b),
+}
+REDUCTIONS = ("sum", "largest", "smallest")
+
+
+class Evaluator:
+    """Writes a formula's instructions for one vector at a time."""
+
+    def __init__(self, k: Task, formula: Formula, lanes: int) -> None:
+        self.k, self.formula, self.lanes = k, formula, lanes
+        self.stores = [index for index, step in enumerate(formula.instructions) if step.op == "store"]
+        self.uniform: dict[int, Expr] = {}
+        """The values that are the same at every position."""
+        for index, step in enumerate(formula.instructions):
+            if step.op == "size":
+                self.uniform[index] = k.size("sizes", step.index).to(step.dtype).splat(lanes)
+            elif step.op == "load" and self._is_scalar(formula.operands[step.index]):
+                self.uniform[index] = k.pointer(f"operand{step.index}", step.dtype).load().splat(lanes)
+
+    @staticmethod
+    def _is_scalar(operand: Operand) -> bool:
+        return operand.along_vector == "fixed" and not any(operand.moves)
+
+    def rows(self, coordinates: Sequence[Expr | int], start: Sequence[Pointer] = (), axis: int = 0) -> list[Pointer]:
+        """Where each operand's row begins. Given `start`, the coordinates are of the axes from `axis` on."""
+        k, places = self.k, []
+        for index, operand in enumerate(self.formula.operands):
+            place = start[index] if start else k.pointer(f"operand{index}", operand.dtype)
+            for position, coordinate in enumerate(coordinates, axis):
+                if operand.moves[position]:
+                    place += coordinate * k.size(f"strides{index}", position)
+            places.append(place)
+        return places
+
+    def apply(self, rows: Sequence[Pointer], column: Expr, mask: Expr | None, source: Expr) -> None:
+        """Run the whole formula on one vector of the kernel's result."""
+        known = dict(self.uniform)
+        known.update((i, source) for i, step in enumerate(self.formula.instructions) if step.op == "source")
+        self.evaluate(self.stores, known, rows, column, mask)
+
+    def evaluate(
+        self, wanted: Sequence[int], known: dict[int, Expr], rows: Sequence[Pointer], column: Expr, mask: Expr | None
+    ) -> None:
+        """Add the wanted instructions' values to `known`. Stores come last, so that one may overwrite an input."""
+        steps, needed = self.formula.instructions, set(wanted)
+        for index in reversed(range(len(steps))):
+            if index in needed and index not in known:
+                needed.update(steps[index].arguments)
+        for index in sorted(needed - known.keys(), key=lambda index: (steps[index].op == "store", index)):
+            step = steps[index]
+            arguments = [known[argument] for argument in step.arguments]
+            if step.op == "load":
+                known[index] = self._load(step.index, rows[step.index], column, mask)
+            elif step.op == "store":
+                known[index] = arguments[0]
+                self._store(step.index, rows[step.index], column, mask, arguments[0])
+            elif step.op == "cast":
+                known[index] = arguments[0].to(step.dtype)
+            else:
+                known[index] = ARITHMETIC[step.op](*arguments)
+
+    def prefetch(self, rows: Sequence[Pointer], column: Expr) -> None:
+        """Ask for the lines that `apply` will touch at this position."""
+        for operand, row in zip(self.formula.operands, rows):
+            if operand.along_vector == "dense" and any(operand.moves):
+                (row + column).prefetch(level=2)
+
+    def _load(self, index: int, row: Pointer, column: Expr, mask: Expr | None) -> Expr:
+        match self.formula.operands[index].along_vector:
+            case "fixed":
+                return row.load().splat(self.lanes)
+            case "dense":
+                return (row + column).load(self.lanes, mask)
+        return row.gather(self._offsets(index, column), mask)
+
+    def _store(self, index: int, row: Pointer, column: Expr, mask: Expr | None, value: Expr) -> None:
+        match self.formula.operands[index].along_vector:
+            case "fixed":
+                row.store(value.lane(0))
+            case "dense":
+                (row + column).store(value, mask)
+            case "strided":
+                row.scatter(self._offsets(index, column), value, mask)
+
+    def _offsets(self, index: int, column: Expr) -> Expr:
+        stride = self.k.size(f"strides{index}", len(self.formula.operands[index].moves))
+        return self.k.vector(range(self.lanes), I64) * stride + column * stride

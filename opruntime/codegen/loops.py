@@ -1,0 +1,181 @@
+"""A formula run over its whole space: fused elementwise chains, broadcasts, and reductions with what follows them.
+
+The axes are the kept ones, then the reduced ones, then the vector axis, which is either. A formula that uses a
+reduction's result, as LayerNorm and Softmax do, sweeps the reduced axes several times while they are in cache.
+"""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opruntime.codegen.formula import COSTLY, REDUCTIONS, Evaluator, Formula, Instruction
+from opruntime.codegen.kernel import Kernel, Task, ceil_divide, task_count
+from opruntime.codegen.language import BOOL, F32, Expr, Pointer
+from opruntime.codegen.machine import Machine
+
+_RUN = 128  # terms that a lane adds up before they join its total, which keeps long sums accurate
+
+
+@dataclass(frozen=True)
+class Loops(Kernel):
+    """Arguments: `shape`, and the formula's. A task is a block of kept positions, or a part of one's vector axis."""
+
+    formula: Formula
+    lanes: int
+    kept_rank: int
+    reduced_rank: int = 0
+    across_lanes: bool = True
+    """Whether a sweep runs along the vector axis. If not, each lane has a reduction of its own."""
+
+    def emit(self, k: Task) -> None:
+        _Emitter(k, self).emit()
+
+    @property
+    def reduces(self) -> bool:
+        return any(step.op in REDUCTIONS for step in self.formula.instructions)
+
+    def schedule(self, machine: Machine, threads: int, rows: int, reduced: int, length: int) -> dict[str, Any]:
+        vectors = ceil_divide(length, self.lanes)
+        wanted = task_count(rows * reduced * vectors * self.formula.cycles * self.lanes / machine.lanes(F32), threads)
+        block = ceil_divide(rows, wanted)
+        parts = 1 if self.reduces and self.across_lanes else ceil_divide(wanted, ceil_divide(rows, block))
+        return self.cut(1, rows, block, length, ceil_divide(vectors, parts) * self.lanes)
+
+    def cut(self, groups: int, rows: int, block: int, length: int, part: int) -> dict[str, Any]:
+        """Tasks of `block` rows by `part` columns, none of which straddles two groups of `rows` rows."""
+        blocks, parts = ceil_divide(rows, block), ceil_divide(length, part)
+        spilled = sum(step.op in COSTLY for step in self.formula.instructions) if self.reduces else 0
+        return {
+            "tasks": groups * blocks * parts,
+            "scratch": spilled * (length + self.lanes) * 4,
+            "rows": rows,
+            "block": block,
+            "blocks": blocks,
+            "part": part,
+            "parts": parts,
+        }
+
+
+class _Emitter:
+    def __init__(self, k: Task, kernel: Loops) -> None:
+        self.k, self.kernel, self.steps = k, kernel, kernel.formula.instructions
+        self.evaluator = Evaluator(k, kernel.formula, kernel.lanes)
+        self.shape = k.sizes("shape", kernel.kept_rank + kernel.reduced_rank + 1)
+        self.swept: list[bool] = []
+        """Whether each instruction's value changes within a sweep."""
+        self.phase: list[int] = []
+        """How many sweeps must have ended before each instruction can run."""
+        for step in self.steps:
+            reduces = step.op in REDUCTIONS
+            self.swept.append(not reduces and (self._moves(step) or any(self.swept[i] for i in step.arguments)))
+            self.phase.append(reduces + max((self.phase[i] for i in step.arguments), default=0))
+
+    def _moves(self, step: Instruction) -> bool:
+        if step.op not in ("load", "store"):
+            return False
+        operand = self.kernel.formula.operands[step.index]
+        along_vector = self.kernel.across_lanes and operand.along_vector != "fixed"
+        return along_vector or any(operand.moves[self.kernel.kept_rank :])
+
+    def emit(self) -> None:
+        k, kernel = self.k, self.kernel
+        group, block, part = k.unravel(k.task, [0, k.size("blocks"), k.size("parts")])
+        first, last = (group * k.size("rows") + row for row in k.share(k.size("rows"), k.size("block"), block))
+        self.columns = k.share(self.shape[-1], k.size("part"), part)
+        with k.walk(first, last, self.shape[: kernel.kept_rank]) as (_, coordinates):
+            rows = self.evaluator.rows(coordinates)
+            if kernel.across_lanes:
+                self._phases(rows, k.index(0), None)
+            else:
+                k.vectors(*self.columns, kernel.lanes, lambda column, mask: self._phases(rows, column, mask))
+
+    def _phases(self, rows: Sequence[Pointer], column: Expr, mask: Expr | None) -> None:
+        known, indices = dict(self.evaluator.uniform), range(len(self.steps))
+        spilled: dict[int, Pointer] = {}
+        for phase in range(max(self.phase) + 1):
+            fixed = [i for i in indices if self.phase[i] == phase and not self.swept[i]]
+            self.evaluator.evaluate(fixed, known, rows, column, mask)
+            stores = [i for i in self.evaluator.stores if self.phase[i] == phase and self.swept[i]]
+            reductions = [i for i in indices if self.phase[i] == phase + 1 and self.steps[i].op in REDUCTIONS]
+            if stores or reductions:
+                known.update(self._sweep(stores, reductions, known, spilled, rows, column, mask))
+
+    def _sweep(
+        self,
+        stores: list[int],
+        reductions: list[int],
+        known: dict[int, Expr],
+        spilled: dict[int, Pointer],
+        start: Sequence[Pointer],
+        column: Expr,
+        mask: Expr | None,
+    ) -> dict[int, Expr]:
+        """One pass over the reduced axes, which gives the reductions' values."""
+        k, kernel, lanes = self.k, self.kernel, self.kernel.lanes
+        totals = {index: _Total(k, self.steps[index], lanes) for index in reductions}
+        earlier = dict(spilled)
+        # A costly value, such as Softmax's exponential, waits in scratch for the later sweeps.
+        spills = bool(reductions) and kernel.across_lanes and not kernel.reduced_rank
+        costly = [index for index, step in enumerate(self.steps) if step.op in COSTLY]
+        places = {i: k.scratch.of(F32) + (self.shape[-1] + lanes) * n for n, i in enumerate(costly) if spills}
+
+        def visit(rows: Sequence[Pointer], column: Expr, mask: Expr | None) -> None:
+            values = {**known, **{index: (place + column).load(lanes) for index, place in earlier.items()}}
+            terms = [self.steps[index].arguments[0] for index in reductions]
+            self.evaluator.evaluate(stores + terms, values, rows, column, mask)
+            for total, term in zip(totals.values(), terms):
+                total.take(values[term], mask if kernel.across_lanes else None)
+            for index, place in places.items():
+                if index in values and index not in earlier and self.swept[index]:
+                    (place + column).store(values[index])
+                    spilled[index] = place
+
+        @contextlib.contextmanager
+        def runs(low: Any, high: Expr, step: int) -> Any:
+            if not any(self.steps[index].op == "sum" for index in reductions):
+                yield low, high
+                return
+            with k.loop(low, high, step * _RUN) as first:
+                yield first, k.at_most(first + step * _RUN, high)
+                for total in totals.values():
+                    total.end_run()
+
+        sizes = self.shape[kernel.kept_rank : -1]
+        if kernel.across_lanes:
+            with k.nest(sizes) as coordinates, runs(*self.columns, lanes) as (low, high):
+                rows = self.evaluator.rows(coordinates, start, kernel.kept_rank)
+                k.vectors(low, high, lanes, lambda column, mask: visit(rows, column, mask))
+        else:
+            with k.nest(sizes[:-1]) as outer, runs(0, sizes[-1], 1) as (low, high), k.loop(low, high) as inner:
+                visit(self.evaluator.rows([*outer, inner], start, kernel.kept_rank), column, mask)
+        return {index: total.result(kernel.across_lanes) for index, total in totals.items()}
+
+
+class _Total:
+    """A reduction under way. An extreme notes NaN on the side, which keeps its chain one instruction long."""
+
+    def __init__(self, k: Task, step: Instruction, lanes: int) -> None:
+        self.k, self.op, self.lanes = k, step.op, lanes
+        self.neutral = k.constant({"sum": 0, "largest": -math.inf, "smallest": math.inf}[step.op], step.dtype, lanes)
+        self.running, self.total = k.variable(self.neutral), k.variable(self.neutral)
+        self.saw_nan = k.variable(k.constant(False, BOOL, lanes))
+
+    def _combine(self, a: Expr, b: Expr) -> Expr:
+        return a + b if self.op == "sum" else self.k.at_least(a, b) if self.op == "largest" else self.k.at_most(a, b)
+
+    def take(self, term: Expr, mask: Expr | None) -> None:
+        term = term if mask is None else self.k.select(mask, term, self.neutral)
+        self.running.value = self._combine(self.running.value, term)
+        if self.op != "sum":
+            self.saw_nan.value |= term.differs(term)
+
+    def end_run(self) -> None:
+        self.total.value, self.running.value = self._combine(self.total.value, self.running.value), self.neutral
+
+    def result(self, across_lanes: bool) -> Expr:
+        value, saw_nan = self._combine(self.total.value, self.running.value), self.saw_nan.value
+        if across_lanes:
+            value, saw_nan = value.fold(self._combine), saw_nan.any()
+        return self.k.select(saw_nan, math.nan, value).splat(self.lanes)

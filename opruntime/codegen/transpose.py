@@ -1,0 +1,126 @@
+"""Copies that change which axis is contiguous: plain transposes, and packing a matrix into the tile's panels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from opruntime.codegen.kernel import Kernel, Task
+from opruntime.codegen.language import I64, Expr, Pointer
+
+
+def transposed(vectors: Sequence[Expr]) -> list[Expr]:
+    """A square block's columns, by interleaving its halves once for each bit of the index."""
+    lanes, rows = len(vectors), list(vectors)
+    half = lanes // 2
+    low = [lane for i in range(half) for lane in (i, lanes + i)]
+    for _ in range(lanes.bit_length() - 1):
+        rows = [
+            rows[i].shuffle([lane + shift for lane in low], rows[half + i]) for i in range(half) for shift in (0, half)
+        ]
+    return rows
+
+
+def transpose_block(
+    source: Pointer,
+    source_step: Any,
+    target: Pointer,
+    target_step: Any,
+    reads: Expr,
+    writes: Expr,
+    most: tuple[int, int],
+) -> None:
+    """target[j * target_step + i] = source[i * source_step + j], for i < reads and j < writes.
+
+    `most` bounds the two counts, at a vector's lanes or less. The shuffles beyond it are never generated.
+    """
+    k, lanes = source.k, source.k.machine.lanes(source.dtype)
+    blank = [k.constant(0, source.dtype, lanes)] * (lanes - most[0])
+
+    def whole() -> None:
+        masks = [None if count == lanes else k.first_lanes(k.index(count), lanes) for count in most]
+        columns = transposed([(source + i * source_step).load(lanes, masks[1]) for i in range(most[0])] + blank)
+        for j in range(most[1]):
+            (target + j * target_step).store(columns[j], masks[0])
+
+    def ragged() -> None:
+        # Rows past the end repeat the last one, and columns past it wait on the stack, so nothing branches.
+        last, spare = reads - 1, k.array(lanes * lanes, source.dtype)
+        rows = [
+            (source + k.at_most(last, i) * source_step).load(lanes, k.first_lanes(writes, lanes))
+            for i in range(most[0])
+        ]
+        for j, column in enumerate(transposed(rows + blank)[: most[1]]):
+            (spare + j * lanes).store(column)
+        with k.loop(0, writes) as written:
+            (target + written * target_step).store((spare + written * lanes).load(lanes), k.first_lanes(reads, lanes))
+
+    k.either((reads >= most[0]) & (writes >= most[1]), whole, ragged)
+
+
+@dataclass(frozen=True)
+class Transpose(Kernel):
+    """Arguments: `source` and `target` with `source_strides` and `target_strides` over `shape`. The source is
+    contiguous along the last axis but one, and the target along the last. A unit is a strip, one block wide.
+    """
+
+    dtype: np.dtype
+    outer_rank: int
+    most: tuple[int, int]
+
+    def emit(self, k: Task) -> None:
+        rank = self.outer_rank + 2
+        *outer, written, read = k.sizes("shape", rank)
+        source_strides, target_strides = k.sizes("source_strides", rank), k.sizes("target_strides", rank)
+        strips = (written + self.most[1] - 1) // self.most[1]
+        with k.walk(*k.share(k.size("units"), k.size("block")), [*outer, strips]) as (_, coordinates):
+            j = coordinates[-1] * self.most[1]
+            with k.loop(0, read, self.most[0]) as i:
+                source = k.pointer("source", self.dtype) + k.dot([*coordinates[:-1], j, i], source_strides)
+                target = k.pointer("target", self.dtype) + k.dot([*coordinates[:-1], j, i], target_strides)
+                reads, writes = k.at_most(read - i, self.most[0]), k.at_most(written - j, self.most[1])
+                transpose_block(source, source_strides[-1], target, target_strides[-2], reads, writes, self.most)
+
+
+@dataclass(frozen=True)
+class Pack(Kernel):
+    """Copies a matrix into panels of `width` columns, filling the last one up with zeros.
+
+    Arguments: `source` and `target` with their `_strides` over `shape`. Its axes are the outer ones, the panels among
+    them at `panel_axis`, then an inner one. `columns` and `column_stride` describe the source's columns, and
+    `contiguous` says along what the source is. A unit is an outer position.
+    """
+
+    dtype: np.dtype
+    width: int
+    outer_rank: int
+    panel_axis: int
+    contiguous: Literal["columns", "inner", "neither"]
+
+    def emit(self, k: Task) -> None:
+        lanes, rank = k.machine.lanes(self.dtype), self.outer_rank + 1
+        *outer, inner = k.sizes("shape", rank)
+        source_strides, target_strides = k.sizes("source_strides", rank), k.sizes("target_strides", rank)
+        stride = k.size("column_stride")
+        with k.walk(*k.share(k.size("units"), k.size("block")), outer) as (_, coordinates):
+            source = k.pointer("source", self.dtype) + k.dot(coordinates, source_strides)
+            target = k.pointer("target", self.dtype) + k.dot(coordinates, target_strides)
+            columns = k.size("columns") - coordinates[self.panel_axis] * self.width
+            if self.contiguous == "inner":
+                with k.when(columns < self.width), k.loop(0, inner) as j, k.loop(0, self.width, lanes) as i:
+                    (target + (j * target_strides[-1] + i)).store(k.constant(0, self.dtype, lanes))
+                with k.loop(0, k.at_most(columns, self.width), lanes) as i, k.loop(0, inner, lanes) as j:
+                    reads, writes = k.at_most(columns - i, lanes), k.at_most(inner - j, lanes)
+                    block, place = source + (i * stride + j), target + (j * target_strides[-1] + i)
+                    transpose_block(block, stride, place, target_strides[-1], reads, writes, (lanes, lanes))
+                return
+            masks = {first: k.first_lanes(columns - first, lanes) for first in range(0, self.width, lanes)}
+            with k.loop(0, inner) as j:
+                row = source + j * source_strides[-1]
+                for first, mask in masks.items():
+                    if self.contiguous == "columns":
+                        vector = (row + first).load(lanes, mask)
+                    else:
+                        vector = row.gather(k.vector(range(first, first + lanes), I64) * stride, mask)
+                    (target + (j * target_strides[-1] + first)).store(vector)

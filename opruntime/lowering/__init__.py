@@ -1,0 +1,14 @@
+"""From a stretch of graph nodes to launches of generated kernels.
+
+Tensors are strided views of buffers, so Transpose, Reshape, Slice and Expand cost nothing and layout needs no pass of
+its own: a convolution writes channels last, and what follows keeps that order until an output asks for another.
+Elementwise nodes and reductions join the formula of the step that produced their input.
+"""
+
+import importlib
+import pkgutil
+
+from opruntime.lowering import rules
+
+for _module in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}."):
+    importlib.import_module(_module.name)

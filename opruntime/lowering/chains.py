@@ -1,0 +1,2 @@
+def form_chains(machine, launches, outputs):
+    return launches

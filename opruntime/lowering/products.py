@@ -1,0 +1,118 @@
+"""What every rule that uses the matrix tile needs: packing the right operand, and launching the product."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opruntime.codegen.kernel import share_evenly
+from opruntime.codegen.product import Product
+from opruntime.codegen.tile import Tile, choose_tile
+from opruntime.codegen.transpose import Pack
+from opruntime.ir import dims
+from opruntime.ir.dims import Dim
+from opruntime.kernels.geometry import Window
+from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.steps import FormulaStep, Launch
+from opruntime.lowering.terms import Term, write_formula
+from opruntime.lowering.views import View, merge_axes
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A right operand in the tile's layout. The view's axes are (batch..., panels, taps..., depth, tile.width)."""
+
+    view: View
+    tile: Tile
+    batch_rank: int
+
+
+def pack(r: Lowering, b: View, batch_rank: int, tile: Tile | None = None) -> Packed:
+    """Pack a view whose axes are (batch..., taps..., depth, columns). A batch axis may be stretched."""
+    tile = tile or choose_tile(r.machine, b.dtype, r.estimate(b.dims[-1]))
+    key = ("packed", b, batch_rank, tile)
+    if key not in r.memo:
+        batch = [1 if stride == 0 else size for size, stride in zip(b.dims, b.strides[:batch_rank])]
+        source = b.restride(
+            [*batch, dims.ceil_divide(b.dims[-1], tile.width), *b.dims[batch_rank:-1], tile.width],
+            [*b.strides[:batch_rank], b.strides[-1] * tile.width, *b.strides[batch_rank:]],
+        )
+        target = r.allocate(b.dtype, source.dims)
+        if b.dims[-1] == tile.width and source.strides[batch_rank:] == target.strides[batch_rank:]:
+            target = source
+        else:
+            r.launch(_pack_launch(r, source, target, batch_rank, b.dims[-1]), [target])
+        r.memo[key] = Packed(target, tile, batch_rank)
+    return r.memo[key]
+
+
+def _pack_launch(r: Lowering, source: View, target: View, panel_axis: int, columns: Dim) -> Launch:
+    width = r.estimate(target.dims[-1])
+    for axis in range(panel_axis + 1, source.rank - 1):  # reading forwards lets reversed taps be read by blocks
+        if dims.below(source.strides[axis], 0):
+            source, target = source.flip(axis), target.flip(axis)
+    sizes, axes = merge_axes(source.dims, [source, target], range(panel_axis + 1, source.rank - 1))
+    if not axes:
+        sizes, axes = [1], [source.rank - 2]
+    contiguous: Any = "columns" if source.strides[-1] == 1 or columns == 1 else "neither"
+    for position, axis in enumerate(axes):
+        if contiguous == "neither" and source.strides[axis] == 1:
+            contiguous = "inner"
+            sizes.append(sizes.pop(position))
+            axes.append(axes.pop(position))
+    shape, axes = [*source.dims[: panel_axis + 1], *sizes], [*range(panel_axis + 1), *axes]
+    arguments = {"shape": shape, "columns": columns, "column_stride": source.strides[-1]}
+    for name, view in (("source", source), ("target", target)):
+        arguments.update({name: view, f"{name}_strides": [view.strides[axis] for axis in axes]})
+    kernel = Pack(target.dtype, width, len(shape) - 1, panel_axis, contiguous)
+    return Launch(kernel, arguments, share_evenly, (dims.product(shape[:-1]), shape[-1] * (width // 4)))
+
+
+def multiply(
+    r: Lowering, a: View, b: Packed, target: View, windows: Sequence[Window] = (), term: Term | None = None
+) -> None:
+    """target[batch..., rows..., columns] = a[batch..., rows..., taps..., depth] . b
+
+    With `windows`, the last row axes and the tap axes slide over an image, and `a` may reach outside it. `term` is
+    what to store, if not the sums themselves.
+    """
+    batch_axes, row_axes = range(b.batch_rank), range(b.batch_rank, target.rank - 1)
+    tap_axes, tile = range(target.rank - 1, a.rank - 1), b.tile
+    taps, depth, columns = dims.product(a.dims[axis] for axis in tap_axes), a.dims[-1], target.dims[-1]
+    r.require_same(a.dims[target.rank - 1 :], b.view.dims[b.batch_rank + 1 : -1])
+    r.require_same(a.dims[: target.rank - 1], target.dims[:-1])
+    arguments: dict[str, Any] = {"a": a, "b": b.view, "tile": tile, "a_step": a.strides[-1]}
+    if windows:
+        arguments["zeros"] = r.filled(0, a.dtype, depth)
+        for name in ("stride", "dilation", "begin", "length"):
+            arguments[f"{name}s"] = [getattr(window, name) for window in windows]
+
+    def walk(name: str, axes: range, views: Sequence[View], merge: bool) -> list[Any]:
+        sizes, kept = merge_axes(a.dims, views, axes) if merge else ([a.dims[axis] for axis in axes], list(axes))
+        arguments[f"{name}_shape"] = sizes or [1]
+        return kept or [None]
+
+    def build(step: FormulaStep) -> Launch:
+        operands = step.operands
+        batch = walk("batch", batch_axes, [a, b.view, *operands], merge=True)
+        rows = walk("row", row_axes, [a], merge=not windows)
+        tapped = walk("tap", tap_axes, [a], merge=not windows)
+        results = walk("result", row_axes, operands, merge=True)
+        for name, view, axes in (
+            ("a_batch", a, batch),
+            ("b_batch", b.view, batch),
+            ("a_rows", a, rows),
+            ("a_taps", a, tapped),
+        ):
+            arguments[name] = [0 if axis is None else view.strides[axis] for axis in axes]
+        formula, bound = write_formula(step.stores, [*batch, *results, target.rank - 1])
+        kernel = Product(tile, formula, len(batch), len(rows), len(tapped), len(results), bool(windows))
+        counts = [dims.product(arguments[f"{name}_shape"]) for name in ("batch", "row")]
+        return Launch(
+            kernel,
+            {**arguments, **bound, "depth": depth, "columns": columns},
+            kernel.schedule,
+            (*counts, taps, depth, columns, a.strides[-1]),
+            flops=2 * target.size * taps * depth,
+        )
+
+    r.produce(build, [a, b.view], target, term or Term("source", target.dtype))

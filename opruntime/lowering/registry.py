@@ -1,0 +1,77 @@
+"""The table of lowering rules. An operator without one runs on the NumPy tier."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opruntime.ir import Node, Value
+from opruntime.ir.assumptions import Assumptions
+from opruntime.ir.registry import OWN_DOMAIN
+from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
+
+FLOATS = frozenset({FLOAT32, FLOAT64})
+NUMBERS = FLOATS | {np.dtype(name) for name in ("int8", "uint8", "int16", "int32", "int64")}
+ELEMENTS = NUMBERS | {BOOL}
+_MOST_AXES = 12
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class NotLowerableError(Exception):
+    """A rule found that it cannot prove a node safe for its kernel after all."""
+
+    node: Node
+
+
+@dataclass(frozen=True)
+class Rule:
+    lower: Callable[..., Any]
+    """(lowering, node) -> a View or a Pending for the output, or a tuple of them."""
+    dtypes: Collection[np.dtype]
+    data_inputs: int | None
+    """How many inputs the kernel reads; the rest, such as shapes and axes, matter only to the plan. None is all."""
+    accepts: Callable[[Node], bool] | None
+    kind: str
+    """One of: view, which computes nothing; elementwise, which gives a Pending; reduction; kernel."""
+
+    def data(self, node: Node) -> list[Value]:
+        return [value for value in node.inputs[: self.data_inputs] if value is not None]
+
+
+_rules: dict[str, Rule] = {}
+
+
+def lowers(
+    *names: str,
+    dtypes: Collection[np.dtype] = FLOATS,
+    data_inputs: int | None = None,
+    accepts: Callable[[Node], bool] | None = None,
+    kind: str = "kernel",
+) -> Callable[[F], F]:
+    """Register a rule. It sees only nodes whose data inputs and outputs have these dtypes, known sizes and no zeros."""
+
+    def register(function: F) -> F:
+        _rules.update(dict.fromkeys(names, Rule(function, dtypes, data_inputs, accepts, kind)))
+        return function
+
+    return register
+
+
+def rule_for(node: Node) -> Rule | None:
+    return _rules.get(node.op.name) if node.op.domain in ("", OWN_DOMAIN) else None
+
+
+def can_lower(node: Node, bets: Assumptions) -> bool:
+    rule = rule_for(node)
+    if rule is None:
+        return False
+    tensors = [*rule.data(node), *node.outputs]
+    if not all(value.has_rank and value.rank <= _MOST_AXES and value.dtype in rule.dtypes for value in tensors):
+        return False
+    if rule.accepts is not None and not rule.accepts(node):
+        return False
+    return all(bets.at_least(size, 1) for value in tensors for size in value.dims)

@@ -1,0 +1,130 @@
+"""Elementwise operators and reductions, as terms."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from opruntime.codegen.formula import FLOAT32_FUNCTIONS
+from opruntime.ir import Node, Value, dims, shapes
+from opruntime.ir.types import BOOL, FLOAT32
+from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.registry import ELEMENTS, FLOATS, NUMBERS, lowers
+from opruntime.lowering.terms import Pending, Term, apply, load, size_term
+from opruntime.lowering.views import View
+
+_LONG_REDUCTION = 1 << 16  # elements from which a reduction to one number is shared among threads
+
+
+def _elementwise(name: str, dtypes: frozenset[np.dtype], build: Callable[..., Term] | str) -> None:
+    """`build` makes the term from the inputs' terms, or names the instruction that does."""
+    make = functools.partial(apply, build) if isinstance(build, str) else build
+
+    @lowers(name, dtypes=dtypes, kind="elementwise")
+    def rule(r: Lowering, node: Node) -> Pending:
+        sizes = node.output.dims
+        return Pending(make(*(r.term(value, sizes) for value in node.operands)), sizes)
+
+
+def _across(op: str) -> Callable[..., Term]:
+    return lambda *terms: functools.reduce(functools.partial(apply, op), terms)
+
+
+for _name, _op in {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Neg": "negate", "Abs": "abs"}.items():
+    _elementwise(_name, NUMBERS, _op)
+for _name, _op in {"Div": "divide", "Sqrt": "sqrt", "Floor": "floor", "Ceil": "ceil", "Round": "round"}.items():
+    _elementwise(_name, FLOATS, _op)
+for _op in FLOAT32_FUNCTIONS:
+    _elementwise(_op.capitalize(), frozenset({FLOAT32}), _op)
+for _name in ("And", "Or", "Xor", "Not"):
+    _elementwise(_name, frozenset({BOOL}), _name.lower())
+for _name, _op in {"Equal": "equal", "Less": "less", "LessOrEqual": "less_or_equal", "Where": "where"}.items():
+    _elementwise(_name, ELEMENTS, _op)
+_elementwise("Greater", ELEMENTS, lambda a, b: apply("less", b, a))
+_elementwise("GreaterOrEqual", ELEMENTS, lambda a, b: apply("less_or_equal", b, a))
+_elementwise("IsNaN", FLOATS | {BOOL}, lambda x: apply("differ", x, x))
+_elementwise("Sign", FLOATS, "sign")
+_elementwise("Max", NUMBERS, _across("maximum"))
+_elementwise("Min", NUMBERS, _across("minimum"))
+_elementwise("Reciprocal", FLOATS, lambda x: apply("divide", size_term(1, x.dtype), x))
+_elementwise("Relu", NUMBERS, lambda x: apply("at_least", x, size_term(0, x.dtype)))
+
+
+@lowers("Cast", dtypes=ELEMENTS, kind="elementwise")
+def _cast(r: Lowering, node: Node) -> Pending:
+    return Pending(r.term(node.operands[0], node.output.dims).cast(node.output.dtype), node.output.dims)
+
+
+@lowers("Clip", dtypes=NUMBERS, kind="elementwise")
+def _clip(r: Lowering, node: Node) -> Pending:
+    sizes = node.output.dims
+    term = r.term(node.operands[0], sizes)
+    for limit, quick, general in ((node.input(1), "at_least", "maximum"), (node.input(2), "at_most", "minimum")):
+        if limit is not None:
+            view = r.view(limit).permute([])
+            r.require(r.bets.equal(dims.product(limit.dims), 1))
+            is_number = limit.const is not None and not np.isnan(limit.const).any()
+            term = apply(quick if is_number else general, term, load(r.stretch(view, sizes)))
+    return Pending(term, sizes)
+
+
+def _small_exponent(node: Node) -> float | None:
+    exponent = node.operands[1].const
+    if exponent is None or exponent.size != 1 or exponent.item() not in (-2, -1, -0.5, 0.5, 1, 2, 3, 4):
+        return None
+    return float(exponent.item())
+
+
+@lowers("Pow", data_inputs=1, accepts=lambda node: _small_exponent(node) is not None, kind="elementwise")
+def _power(r: Lowering, node: Node) -> Pending:
+    exponent, x = _small_exponent(node), r.term(node.operands[0], node.output.dims)
+    assert exponent is not None
+    term = apply("sqrt", x) if abs(exponent) == 0.5 else _across("multiply")(*[x] * int(abs(exponent)))
+    return Pending(apply("divide", size_term(1, x.dtype), term) if exponent < 0 else term, node.output.dims)
+
+
+def _reduce(r: Lowering, op: str, x: Value, axes: tuple[int, ...]) -> View:
+    pending = Pending(r.term(x, x.dims), x.dims)
+    moving = [axis for axis in range(x.rank) if x.dims[axis] != 1]
+    if len(moving) > 1 and set(moving) <= set(axes) and r.estimate(dims.product(x.dims)) >= _LONG_REDUCTION:
+        rows = r.reduce(op, pending, max(pending.term.loads, key=lambda v: len(v.moving_axes)).order[-1:])
+        pending = Pending(load(rows), rows.dims)
+    return r.reduce(op, pending, axes)
+
+
+def _without_reduced_axes(r: Lowering, view: View, output: Value) -> View:
+    reshaped = view.reshape(output.dims)
+    r.require(reshaped is not None and r.bets.equal(view.size, dims.product(output.dims)))
+    assert reshaped is not None
+    return reshaped
+
+
+@lowers(
+    "ReduceSum",
+    "ReduceMean",
+    "ReduceMax",
+    "ReduceMin",
+    data_inputs=1,
+    accepts=lambda node: all(axes.const is not None for axes in node.operands[1:]),
+    kind="reduction",
+)
+def _reduction(r: Lowering, node: Node) -> View:
+    x, listed = node.operands[0], node.input(1)
+    axes = shapes.axis_indices(listed.items if listed else (), x.rank)  # type: ignore[arg-type]
+    if not axes and not node.attrs["noop_with_empty_axes"]:
+        axes = tuple(range(x.rank))
+    view = _reduce(r, {"ReduceMax": "largest", "ReduceMin": "smallest"}.get(node.op.name, "sum"), x, axes)
+    if node.op.name == "ReduceMean":
+        count = size_term(dims.product(x.dims[axis] for axis in axes), x.dtype)
+        view = r.compute(Pending(apply("divide", load(view), count), view.dims))
+    return _without_reduced_axes(r, view, node.output)
+
+
+@lowers("SumToShape", data_inputs=1, kind="reduction")
+def _sum_to_shape(r: Lowering, node: Node) -> View:
+    x, target = node.operands[0], node.output.dims
+    aligned = (1,) * (x.rank - len(target)) + target
+    axes = tuple(axis for axis, size in enumerate(aligned) if size == 1 or not r.bets.equal(size, x.dims[axis]))
+    r.require(len(aligned) == x.rank and all(r.bets.equal(aligned[axis], 1) for axis in axes))
+    view = _reduce(r, "sum", x, axes) if axes else r.view(x)
+    return view.restride(target, view.strides[x.rank - len(target) :])

@@ -1,0 +1,149 @@
+"""Operators that only rearrange elements. Most become views; the rest are copies that join their producers."""
+
+from opruntime.ir import Node, Value, dims, shapes
+from opruntime.ir.dims import Dim
+from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.registry import ELEMENTS, lowers
+from opruntime.lowering.views import View, magnitude, matching_runs
+from opruntime.ops.slicing import slice_ranges
+
+
+def reshape(r: Lowering, view: View, sizes: tuple[Dim, ...]) -> View:
+    r.require(r.bets.equal(view.size, dims.product(sizes)))
+    reshaped = view.reshape(sizes)
+    if reshaped is None:
+        # Only the axes that merge must become neighbours. The others keep their order, channels last included.
+        def innermost_stride(run: range) -> int:
+            return min((magnitude(view.strides[axis]) for axis in run if view.strides[axis] != 0), default=2**62)
+
+        runs = sorted((old for old, _ in matching_runs(view.dims, sizes)), key=innermost_stride, reverse=True)
+        reshaped = r.dense(view, [axis for run in runs for axis in run]).reshape(sizes)
+    assert reshaped is not None
+    return reshaped
+
+
+@lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze", dtypes=ELEMENTS, data_inputs=1, kind="view")
+def _reshape(r: Lowering, node: Node) -> View:
+    return reshape(r, r.view(node.operands[0]), node.output.dims)
+
+
+@lowers("CheckShape", dtypes=ELEMENTS, data_inputs=1, kind="view")
+def _check_shape(r: Lowering, node: Node) -> View:
+    view = r.view(node.operands[0])
+    r.require_same(view.dims, node.output.dims)
+    return view.restride(node.output.dims, view.strides)
+
+
+@lowers("Transpose", dtypes=ELEMENTS, kind="view")
+def _transpose(r: Lowering, node: Node) -> View:
+    view = r.view(node.operands[0])
+    return view.permute(shapes.axis_indices(node.attrs["perm"] or reversed(range(view.rank)), view.rank))
+
+
+@lowers("Expand", dtypes=ELEMENTS, data_inputs=1, kind="view")
+def _expand(r: Lowering, node: Node) -> View:
+    return r.stretch(r.view(node.operands[0]), node.output.dims)
+
+
+@lowers("ConstantOfShape", dtypes=ELEMENTS, data_inputs=0, kind="view")
+def _constant_of_shape(r: Lowering, node: Node) -> View:
+    value = node.attrs["value"]
+    return r.number(0 if value is None else value.item(), node.output.dtype, node.output.dims).payload
+
+
+def _ranges(node: Node) -> list[tuple[Dim, Dim, int]] | None:
+    ranges = slice_ranges(*(node.input(position) for position in range(5)))  # type: ignore[arg-type]
+    return ranges if ranges is not None and all(isinstance(step, int) for _, _, step in ranges) else None
+
+
+def _within(r: Lowering, length: Dim, *cells: Dim) -> None:
+    r.require(all(r.bets.at_least(cell, 0) and r.bets.at_least(length - 1, cell) for cell in cells))
+
+
+@lowers("Slice", dtypes=ELEMENTS, data_inputs=1, accepts=lambda node: _ranges(node) is not None, kind="view")
+def _slice(r: Lowering, node: Node) -> View:
+    view = r.view(node.operands[0])
+    for axis, ((start, count, step), size) in enumerate(zip(_ranges(node) or (), node.output.dims)):
+        if (start, size, step) != (0, view.dims[axis], 1):
+            r.require(r.bets.equal(count, size))
+            _within(r, view.dims[axis], start, start + (size - 1) * step)
+            view = view.slice(axis, start, size, step if size != 1 else 1)
+    return view
+
+
+def _pieces(r: Lowering, whole: View, parts: tuple[Value, ...], axis: int) -> list[View]:
+    """The slices of `whole` that the parts fill, side by side."""
+    pieces: list[View] = []
+    start: Dim = 0
+    for part in parts:
+        piece = whole.slice(axis, start, part.dims[axis])
+        r.require_same(piece.dims, part.dims)
+        pieces.append(piece.restride(part.dims, piece.strides))
+        start += part.dims[axis]
+    r.require(r.bets.equal(start, whole.dims[axis]))
+    return pieces
+
+
+@lowers("Split", dtypes=ELEMENTS, data_inputs=1, kind="view")
+def _split(r: Lowering, node: Node) -> tuple[View, ...]:
+    return tuple(_pieces(r, r.view(node.operands[0]), node.outputs, _axis(node)))
+
+
+def _axis(node: Node) -> int:
+    return shapes.axis_index(node.attrs["axis"], node.operands[0].rank)
+
+
+def _picks_one(node: Node) -> bool:
+    return node.operands[1].contents is not None and node.operands[1].contents.size == 1
+
+
+@lowers("Gather", dtypes=ELEMENTS, data_inputs=1, accepts=_picks_one, kind="view")
+def _pick(r: Lowering, node: Node) -> View:
+    view, axis, (index,) = r.view(node.operands[0]), _axis(node), node.operands[1].items or ()
+    index = index + view.dims[axis] if dims.below(index, 0) else index
+    _within(r, view.dims[axis], index)
+    return reshape(r, view.slice(axis, index, 1), node.output.dims)
+
+
+@lowers("Concat", dtypes=ELEMENTS)
+def _concat(r: Lowering, node: Node) -> View:
+    """Each input's producer writes straight into its slice."""
+    largest = max(node.operands, key=lambda value: (value.const is None, magnitude(dims.product(value.dims))))
+    whole = _home(r, node, r.view(largest).order)
+    for value, piece in zip(node.operands, _pieces(r, whole, node.operands, _axis(node))):
+        r.copy(r.view(value), piece)
+    return whole
+
+
+def _home(r: Lowering, node: Node, order: list[int]) -> View:
+    """Where a Concat's output goes: inside that of the next one which takes it, so a growing stack is never copied."""
+    chain = [node]
+    while ("home", chain[-1]) not in r.memo:
+        value = chain[-1].output
+        takers = [user for user in r.users[value] if user.op is node.op and _axis(user) == _axis(node)]
+        if not takers or value in r.outputs:
+            r.memo["home", chain[-1]] = r.allocate(value.dtype, value.dims, order)
+        else:
+            chain.append(takers[0])
+    for inner, outer in reversed(list(zip(chain, chain[1:]))):
+        pieces = _pieces(r, r.memo["home", outer], outer.operands, _axis(node))
+        r.memo["home", inner] = pieces[outer.operands.index(inner.output)]
+    return r.memo["home", node]
+
+
+def pad_with(
+    r: Lowering, view: View, begins: list[Dim], ends: list[Dim], fill: object, order: list[int] | None
+) -> View:
+    """The view in a new buffer, with borders of one number. No pad is negative."""
+    whole = r.allocate(view.dtype, [n + begin + end for n, begin, end in zip(view.dims, begins, ends)], order)
+    inner, borders = whole, []
+    for axis in whole.order:
+        length = view.dims[axis]
+        spans = ((0, begins[axis]), (begins[axis] + length, ends[axis]))
+        borders += [inner.slice(axis, start, count) for start, count in spans if count != 0]
+        inner = inner.slice(axis, begins[axis], length)
+    r.copy(view, inner)
+    for border in borders:
+        r.require(all(r.bets.at_least(size, 1) for size in border.dims))
+        r.fill(border, fill)
+    return whole

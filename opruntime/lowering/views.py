@@ -1,0 +1,160 @@
+"""Buffers, and strided views of them. Sizes, strides and offsets count elements, and may be symbolic."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opruntime.ir import dims
+from opruntime.ir.dims import Dim
+
+
+def magnitude(size: Dim) -> int:
+    """A number that orders strides as they are ordered for ordinary sizes."""
+    if isinstance(size, int):
+        return abs(size)
+    return abs(dims.evaluate(size, dict.fromkeys(dims.symbols(size), 1009)))
+
+
+@dataclass(eq=False)
+class Buffer:
+    dtype: np.dtype
+    size: Dim
+    data: np.ndarray | None = None
+    """A constant's memory: the model's own array, or one that the plan fills once."""
+    is_constant: bool = False
+    may_be_constant: bool = True
+    recipe: tuple[Callable[..., np.ndarray], tuple[Any, ...]] | None = None
+    """For a table that depends on a run's sizes: the function that makes it, and its arguments."""
+    writer: Any = None
+    """The last step that writes to it."""
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class View:
+    """An axis of size 1 always has stride 0, so that views of the same cells in the same order are equal."""
+
+    buffer: Buffer
+    offset: Dim
+    dims: tuple[Dim, ...]
+    strides: tuple[Dim, ...]
+
+    @classmethod
+    def dense(cls, buffer: Buffer, sizes: Sequence[Dim], order: Sequence[int] | None = None) -> View:
+        """The whole buffer, with `order` listing the axes from the outermost in memory to the innermost."""
+        strides: list[Dim] = [0] * len(sizes)
+        step: Dim = 1
+        for axis in reversed(range(len(sizes)) if order is None else order):
+            strides[axis], step = step, step * sizes[axis]
+        return cls(buffer, 0, (), ()).restride(sizes, strides)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.buffer.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.dims)
+
+    @property
+    def moving_axes(self) -> list[int]:
+        """The axes along which the address changes, outermost in memory first."""
+        moving = [axis for axis, stride in enumerate(self.strides) if stride != 0]
+        return sorted(moving, key=lambda axis: -magnitude(self.strides[axis]))
+
+    @property
+    def order(self) -> list[int]:
+        """All axes, outermost in memory first. Those that do not move keep their place."""
+        moving = iter(self.moving_axes)
+        return [axis if stride == 0 else next(moving) for axis, stride in enumerate(self.strides)]
+
+    @property
+    def is_stretched(self) -> bool:
+        """Whether some cell appears more than once."""
+        return any(stride == 0 and size != 1 for size, stride in zip(self.dims, self.strides))
+
+    def is_whole(self, order: Sequence[int] | None = None) -> bool:
+        """Whether this is all of its buffer, laid out densely in that order."""
+        return self.size == self.buffer.size and self == View.dense(self.buffer, self.dims, order)
+
+    def is_unit(self, axis: int) -> bool:
+        return self.strides[axis] == 1 or self.dims[axis] == 1
+
+    def restride(self, sizes: Iterable[Dim], strides: Iterable[Dim], shift: Dim = 0) -> View:
+        sizes = tuple(sizes)
+        return View(self.buffer, self.offset + shift, sizes, tuple(0 if n == 1 else s for n, s in zip(sizes, strides)))
+
+    def permute(self, axes: Iterable[int]) -> View:
+        """The listed axes in that order. An axis that is left out stays at its first position."""
+        axes = list(axes)
+        return View(self.buffer, self.offset, tuple(self.dims[a] for a in axes), tuple(self.strides[a] for a in axes))
+
+    def move_axis(self, source: int, target: int) -> View:
+        axes = list(range(self.rank))
+        axes.insert(target % self.rank, axes.pop(source))
+        return self.permute(axes)
+
+    def slice(self, axis: int, start: Dim, count: Dim, step: int = 1) -> View:
+        sizes, strides = list(self.dims), list(self.strides)
+        sizes[axis], strides[axis] = count, strides[axis] * step
+        return self.restride(sizes, strides, start * self.strides[axis])
+
+    def flip(self, axis: int) -> View:
+        return self.slice(axis, self.dims[axis] - 1, self.dims[axis], -1)
+
+    def split(self, axis: int, outer: Dim, inner: Dim) -> View:
+        """One axis as two."""
+        sizes, strides = list(self.dims), list(self.strides)
+        sizes[axis : axis + 1], strides[axis : axis + 1] = (outer, inner), (strides[axis] * inner, strides[axis])
+        return self.restride(sizes, strides)
+
+    def reshape(self, sizes: Sequence[Dim]) -> View | None:
+        """The same cells in row-major order under another shape of the same size, if strides can say it."""
+        strides: list[Dim] = [0] * len(sizes)
+        for old, new in matching_runs(self.dims, sizes):
+            run = [axis for axis in old if self.dims[axis] != 1]
+            if any(self.strides[a] != self.strides[b] * self.dims[b] for a, b in itertools.pairwise(run)):
+                return None
+            step = self.strides[run[-1]] if run else 0
+            for axis in reversed(new):
+                strides[axis], step = step, step * sizes[axis]
+        return self.restride(sizes, strides)
+
+
+def matching_runs(old: Sequence[Dim], new: Sequence[Dim]) -> list[tuple[range, range]]:
+    """Cut two shapes of one size into runs of axes that hold equally many elements."""
+    ends = {total: end for end, total in enumerate(itertools.accumulate(new[:-1], operator.mul), 1)}
+    cuts = [(0, 0)]
+    for end, total in enumerate(itertools.accumulate(old[:-1], operator.mul), 1):
+        if ends.get(total, 0) > cuts[-1][1]:
+            cuts.append((end, ends[total]))
+    cuts.append((len(old), len(new)))
+    return [(range(a, c), range(b, d)) for (a, b), (c, d) in itertools.pairwise(cuts)]
+
+
+def merge_axes(sizes: Sequence[Dim], views: Sequence[View], axes: Iterable[int]) -> tuple[list[Dim], list[int]]:
+    """The fewest axes that walk these ones in every view: their sizes, and the old axis whose stride each one takes."""
+    merged: list[Dim] = []
+    kept: list[int] = []
+    for axis in axes:
+        if sizes[axis] == 1:
+            continue
+        if kept and all(view.strides[kept[-1]] == view.strides[axis] * sizes[axis] for view in views):
+            merged[-1], kept[-1] = merged[-1] * sizes[axis], axis
+        else:
+            merged.append(sizes[axis])
+            kept.append(axis)
+    return merged, kept

@@ -1,0 +1,123 @@
+"""The pass that readies a graph for a plan: folding constants, merging twins, and expanding composite operators.
+
+It is one sweep. Each rule sees inputs that are already simplified, so their effects compound without iteration.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime import limits
+from opruntime.errors import Error
+from opruntime.ir import Builder, Node, TensorType, Value
+from opruntime.ir.builder import KERNEL_FAULTS
+from opruntime.ir.inference import SMALL
+from opruntime.ir.registry import as_tuple, keywords
+from opruntime.ir.rewriting import expand_node, inline
+from opruntime.passes.peepholes import PEEPHOLES
+
+Inputs = Sequence[Value | None]
+
+
+class Simplifier:
+    """A rule for `ir.rewriting.copy_nodes`. `expands` says which nodes that have a kernel are better off in parts."""
+
+    def __init__(self, expands: Callable[[Node, Inputs], bool]) -> None:
+        self._expands = expands
+        self._seen: dict[Hashable, list[Value]] = {}
+        self._allowance = limits.folded_bytes
+
+    def __call__(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
+        if node.is_random:
+            return self._simplify(b, node, inputs)
+        attributes = tuple(map(_attribute_key, node.attrs.values()))
+        key = (node.op, tuple(map(_input_key, inputs)), attributes, len(node.outputs))
+        if key not in self._seen:
+            self._seen[key] = self._simplify(b, node, inputs)
+        return self._seen[key]
+
+    def _simplify(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
+        first: Any = inputs[0] if inputs else None
+        if node.op.name == "If" and first.const is not None and first.const.size == 1 and not node.attrs["faults"]:
+            return inline(b, node.attrs["then_branch" if first.const.item() else "else_branch"], inputs[1:], self)  # type: ignore[arg-type]
+        peephole = PEEPHOLES.get(node.op.name) if node.op.domain in ("", "opruntime") else None
+        if peephole is not None and (replacement := peephole(b, node, inputs)) is not None:
+            return [replacement]
+        outputs = b.add_node(node.op, inputs, node.attrs, len(node.outputs))
+        added = b.nodes[-1]
+        if (folded := self._fold(b, added)) is not None:
+            return folded
+        if node.op.expand is not None and (node.op.kernel is None or self._expands(added, inputs)):
+            try:
+                return expand_node(b, added, inputs, rule=self) or list(outputs)
+            except Error:
+                pass  # it needs a rank or a value that only a run has; the run expands it, or reports what is wrong
+        return list(outputs)
+
+    def _fold(self, b: Builder, node: Node) -> list[Value] | None:
+        results: Sequence[Any] = [value.const for value in node.outputs]
+        if any(result is None for result in results):
+            if not self._is_foldable(node):
+                return None
+            assert node.op.kernel is not None
+            try:
+                arrays = [value and value.const for value in node.inputs]
+                results = as_tuple(node.op.kernel(*arrays, **keywords(node.op.kernel, node.attrs, len(node.outputs))))
+            except KERNEL_FAULTS as error:
+                raise node.error(error) from error
+        constants = []
+        for value, result in zip(node.outputs, results):
+            array = np.asarray(result, value.dtype).view()
+            array.flags.writeable = False
+            constants.append(b.constant(array))
+        return constants
+
+    def _is_foldable(self, node: Node) -> bool:
+        """Whether the node computes from constants alone, and its results fit what folding may still add."""
+        if node.op.kernel is None or node.subgraphs or node.is_random or any(x.const is None for x in node.operands):
+            return False
+        sizes = [_bytes(value) for value in node.outputs]
+        if None in sizes:
+            return False
+        growth = sum(sizes) - max((_bytes(value) for value in node.operands), default=0)  # type: ignore[arg-type,operator,type-var]
+        if growth > self._allowance:
+            return False
+        self._allowance -= max(growth, 0)
+        return True
+
+
+def _bytes(value: Value) -> int | None:
+    if not isinstance(value.type, TensorType) or not value.has_rank or not all(isinstance(n, int) for n in value.dims):
+        return None
+    return int(np.prod(value.dims, dtype=object)) * value.dtype.itemsize
+
+
+def _input_key(value: Value | None) -> Hashable:
+    """Small constants are the same if their bytes are."""
+    if value is None or not value.is_constant or (_bytes(value) or 0) > 8 * SMALL or value.dtype.hasobject:
+        return value
+    return value.type, value.contents.tobytes()  # type: ignore[union-attr]
+
+
+def _attribute_key(value: Any) -> Hashable:
+    if isinstance(value, np.ndarray) and value.size <= SMALL:
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, float):
+        return repr(value)
+    if isinstance(value, tuple) and not (value and isinstance(value[0], np.ndarray)):
+        return value
+    return value if isinstance(value, int | str | None) else _Identity(value)
+
+
+class _Identity:
+    """Stands for an object in a key, and keeps it alive so that its id is not reused."""
+
+    def __init__(self, target: object) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.target is other.target

@@ -1,0 +1,141 @@
+"""The edge of a run: checking what callers feed, and making sure that they own what they get back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.errors import Error
+from opruntime.ir import MapType, OptionalType, SequenceType, TensorType, Type, Value, dims, shapes
+from opruntime.ir.types import STRING
+from opruntime.kernels import geometry, memory
+
+
+def convert(name: str, data: Any, type_: Type) -> Any:
+    """The feed in its run-time form, if it is of the type."""
+    if isinstance(type_, TensorType):
+        array = (
+            data if type(data) is np.ndarray and data.dtype == type_.dtype != STRING else _as_array(name, data, type_)
+        )
+        if type_.dims is not None and array.shape != type_.dims and not _fits(array.shape, type_.dims):
+            raise Error(
+                f"input {name!r} must have shape {shapes.describe(type_.dims)}, but the feed has {list(array.shape)}."
+                + _layout_hint(array.shape, type_.dims)
+            )
+        return array
+    if isinstance(type_, OptionalType):
+        return None if data is None else convert(name, data, type_.element)
+    if isinstance(type_, SequenceType) and isinstance(data, list | tuple):
+        return [convert(f"{name}[{position}]", item, type_.element) for position, item in enumerate(data)]
+    if isinstance(type_, MapType) and isinstance(data, Mapping):
+        return dict(data)
+    raise Error(f"input {name!r} must be {type_}, but the feed is a {type(data).__name__}")
+
+
+def _as_array(name: str, data: Any, type_: TensorType) -> np.ndarray:
+    """Arrays must have the dtype already. Python's own numbers and lists take it, where it can hold them."""
+    try:
+        exported = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
+        array = np.from_dlpack(data) if exported else np.asarray(data)
+        is_literal = isinstance(data, list | tuple | bool | int | float | str) and not isinstance(data, np.generic)
+        if type_.dtype == STRING and (array.dtype.kind in "USTO" or array.size == 0):
+            items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
+            if all(isinstance(item, str) for item in items):
+                return np.array(items, object).reshape(array.shape)
+        elif is_literal and (array.size == 0 or _holds(type_.dtype, array.dtype)):
+            return np.array(data, type_.dtype)
+        elif array.dtype.newbyteorder("=") == type_.dtype:
+            return array.astype(type_.dtype, copy=False)
+    except (TypeError, ValueError, OverflowError, RuntimeError, BufferError) as error:
+        raise Error(f"the feed for input {name!r} cannot be read as {type_}: {error}") from error
+    wanted = "strings" if type_.dtype == STRING else type_.dtype.name
+    advice = f"; convert it with .astype(np.{wanted})" if hasattr(np, wanted) and array.dtype.kind in "biuf" else ""
+    found = type(data).__name__ if array.dtype == STRING and array.ndim == 0 else array.dtype.name
+    raise Error(f"input {name!r} must be {wanted}, but the feed is {found}{advice}")
+
+
+def _holds(dtype: np.dtype, literal: np.dtype) -> bool:
+    needed = {"b": ("",), "i": ("int", "float", "complex"), "f": ("float", "complex"), "c": ("complex",)}
+    return any(word in dtype.name for word in needed.get(literal.kind.replace("u", "i"), ()))
+
+
+def _fits(shape: Sequence[int], declared: Sequence[dims.Dim]) -> bool:
+    if len(shape) != len(declared):
+        return False
+    for actual, size in zip(shape, declared):  # noqa: SIM110 - a generator would double a small model's overhead
+        if type(size) is int and size != actual:
+            return False
+    return True
+
+
+def _layout_hint(shape: Sequence[int], declared: Sequence[dims.Dim]) -> str:
+    if len(shape) == len(declared) - 1 and _fits((1, *shape), declared):
+        return " It lacks the batch axis: feed x[None]."
+    if len(shape) != len(declared) or len(shape) < 3:
+        return ""
+    for permutation, fed, wanted in (
+        (geometry.to_channels_first(len(shape)), "NHWC", "NCHW"),
+        (geometry.to_channels_last(len(shape)), "NCHW", "NHWC"),
+    ):
+        if _fits([shape[axis] for axis in permutation], declared):
+            return (
+                f" The feed looks {fed} and the input is {wanted}: feed x.transpose{permutation}, "
+                f'or convert the graph with opruntime.to_order(graph, "{fed}").'
+            )
+    return ""
+
+
+def shared_sizes(inputs: Sequence[Value]) -> list[tuple[int, int, int, int]]:
+    """(input, axis, earlier input, its axis) wherever two axes are declared to have the same size."""
+    first: dict[dims.Dim, tuple[int, int]] = {}
+    pairs = []
+    for position, value in enumerate(inputs):
+        for axis, size in enumerate(value.dims if value.has_rank else ()):
+            if not isinstance(size, int) and first.setdefault(size, (position, axis)) != (position, axis):
+                pairs.append((position, axis, *first[size]))
+    return pairs
+
+
+def check_shared_sizes(
+    inputs: Sequence[Value], arrays: Sequence[Any], pairs: Sequence[tuple[int, int, int, int]]
+) -> None:
+    for position, axis, other, other_axis in pairs:
+        if arrays[position].shape[axis] != arrays[other].shape[other_axis]:
+            raise Error(
+                f"axis {axis} of {inputs[position].name!r} and axis {other_axis} of {inputs[other].name!r} must have "
+                f"the same size, but their shapes are {list(arrays[position].shape)} and {list(arrays[other].shape)}"
+            )
+
+
+def owned(outputs: Sequence[Any], feeds: Sequence[Any]) -> list[Any]:
+    """The outputs as row-major arrays that share memory with no feed, constant or other output."""
+    taken: set[int] = set()
+
+    def note(data: Any) -> None:
+        if isinstance(data, np.ndarray):
+            taken.add(id(_owner(data)))
+        elif isinstance(data, list):
+            for item in data:
+                note(item)
+
+    def own(data: Any) -> Any:
+        if isinstance(data, list):
+            return [own(item) for item in data]
+        if not isinstance(data, np.ndarray):
+            return dict(data) if isinstance(data, dict) else data
+        flags, owner = data.flags, id(_owner(data))
+        if flags.writeable and flags.c_contiguous and owner not in taken:
+            taken.add(owner)
+            return data
+        copy = memory.empty(data.shape, data.dtype)
+        copy[...] = data
+        return copy
+
+    note(list(feeds))
+    return [own(output) for output in outputs]
+
+
+def _owner(array: Any) -> object:
+    while getattr(array, "base", None) is not None:
+        array = array.base
+    return array

@@ -1,0 +1,177 @@
+"""The step of a plan that runs a region of generated kernels."""
+
+import ctypes
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.codegen.kernel import FIRST_ARRAY
+from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.team import MOST_THREADS, Runner
+from opruntime.errors import Error
+from opruntime.ir import Value, dims
+from opruntime.ir.dims import Dim
+from opruntime.kernels import memory
+from opruntime.lowering.region import Region
+from opruntime.lowering.steps import Launch
+from opruntime.lowering.views import View
+from opruntime.runtime import table
+from opruntime.runtime.context import PlanDoesNotApplyError, Settings, Timing, Watch
+from opruntime.runtime.sizes import PerSizes, Sizes, symbols_in
+from opruntime.runtime.table import Bound, Table
+
+_CANARY = 0xFF  # as a float it is NaN, so reading it shows too
+
+
+class NativeStep:
+    def __init__(
+        self,
+        region: Region,
+        slots: Mapping[Value, int],
+        machine: Machine,
+        settings: Settings,
+        estimate: Callable[[Dim], int],
+    ) -> None:
+        self._settings, self._machine, self._estimate = settings, machine, estimate
+        self._threads = min(settings.threads, MOST_THREADS)
+        self._runner = Runner(machine, self._threads)
+        self._inputs = [(slots[value], _memory_order(view)) for value, view in region.inputs.items()]
+        self._outputs = [(slots[value], view.dtype, _axis_order(view)) for value, view in region.outputs.items()]
+        self._output_shapes = [[view.dims[axis] for axis in view.order] for view in region.outputs.values()]
+        self.reads, self.writes = [slot for slot, _ in self._inputs], [slot for slot, _, _ in self._outputs]
+        self._set_up(region)
+        views = [*region.inputs.values(), *region.outputs.values()]
+        bases = {view.buffer: index for index, view in enumerate(views, FIRST_ARRAY)}
+        self._bases = ctypes.c_int64 * (FIRST_ARRAY + len(views))
+        self._table = Table(region.launches, bases, machine, self._threads, estimate)
+        self._costs = [_cost(launch) for launch in region.launches]
+        self.needs = self._table.symbols | symbols_in(size for view in views for size in view.dims)
+        self._bound = PerSizes(self.needs, self._bind)
+
+    def _set_up(self, region: Region) -> None:
+        """Fill the constant buffers. They lie in the order of their use, so that prefetching runs on into the next."""
+        read = (view.buffer for launch in region.launches for view in launch.reads)
+        kept = [buffer for buffer in dict.fromkeys(read) if buffer.is_constant and buffer.data is None]
+        sizes = [-(-self._estimate(buffer.nbytes) // CACHE_LINE) * CACHE_LINE for buffer in kept]
+        block = memory.permanent(sum(sizes))
+        for buffer, start, size in zip(kept, itertools.accumulate(sizes, initial=0), sizes):
+            buffer.data = block[start : start + size].view(buffer.dtype)
+        if region.setup:
+            setup = Table(region.setup, {}, self._machine, self._threads, self._estimate)
+            bound = setup.bind({})
+            workspace = memory.permanent(bound.workspace_bytes)
+            self._launch(bound, (ctypes.c_int64 * FIRST_ARRAY)(0, 0, workspace.ctypes.data), bound.start, bound.stop)
+
+    def _bind(self, sizes: Sizes) -> tuple[Bound, list[tuple[int, ...]]]:
+        shapes = [tuple(dims.evaluate(size, sizes) for size in shape) for shape in self._output_shapes]
+        return self._table.bind(sizes), shapes
+
+    def __call__(self, values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
+        bound, shapes = self._bound(sizes)
+        arrays = [
+            _dense(values[slot] if order is None else values[slot].transpose(order)) for slot, order in self._inputs
+        ]
+        try:
+            allocate = _guarded_empty if table.GUARD_BYTES else memory.empty
+            outputs = [allocate(shape, dtype) for shape, (_, dtype, _) in zip(shapes, self._outputs)]
+        except Error:
+            raise PlanDoesNotApplyError(because_of_data=True) from None
+        workspace = self._take_workspace(bound.workspace_bytes)
+        bases = self._bases(0, 0, workspace[1], *map(_address, arrays + outputs))
+        if table.GUARD_BYTES:
+            workspace[0][: bound.workspace_bytes] = _CANARY
+        if watch is None or (watch.timeout is None and watch.timings is None):
+            self._launch(bound, bases, bound.start, bound.stop)
+        else:
+            self._launch_one_by_one(bound, bases, sizes, watch)
+        if table.GUARD_BYTES:
+            _check_guards(bound, workspace[0], outputs)
+        self._settings.workspaces.append(workspace)
+        if bases[0]:
+            raise PlanDoesNotApplyError(because_of_data=True)
+        for array, (slot, _, order) in zip(outputs, self._outputs):
+            values[slot] = array if order is None else array.transpose(order)
+
+    def _take_workspace(self, size: int) -> tuple[np.ndarray, int]:
+        try:
+            workspace = self._settings.workspaces.pop()
+            if workspace[0].size >= size:
+                return workspace
+            size += size // 4  # sizes that creep up, as a decoder's do, then need few new blocks
+        except IndexError:
+            pass
+        block = memory.permanent(size)
+        return block, block.ctypes.data
+
+    def _launch(self, bound: Bound, bases: Any, start: int, stop: int) -> None:
+        scratch = bases[FIRST_ARRAY - 1] + bound.arena_bytes
+        self._runner.run(start, stop, ctypes.addressof(bases), scratch, bound.scratch_bytes, bound.threads)
+
+    def _launch_one_by_one(self, bound: Bound, bases: Any, sizes: Sizes, watch: Watch) -> None:
+        times = [time.perf_counter()]
+        for start, stop in itertools.pairwise(self._table.records):
+            watch.check_deadline()
+            self._launch(bound, bases, bound.start + 8 * start, bound.start + 8 * stop)
+            times.append(time.perf_counter())
+        if watch.timings is not None:
+            for (nodes, kernel, *costs), (start_time, end_time) in zip(self._costs, itertools.pairwise(times)):
+                flops, moved = (dims.evaluate(cost, sizes) for cost in costs)
+                watch.timings.append(Timing(nodes, kernel, start_time, end_time - start_time, flops, moved))
+
+
+def _cost(launch: Launch) -> tuple[Any, str, Dim, Dim]:
+    def extent(view: View) -> Dim:
+        cells = dims.product(size for size, stride in zip(view.dims, view.strides) if stride != 0)
+        return view.dtype.itemsize * dims.minimum(cells, view.buffer.size)
+
+    moved = sum(map(extent, (*launch.reads, *launch.writes)))
+    return launch.nodes, type(launch.kernel).__name__, launch.flops, moved
+
+
+def _memory_order(view: View) -> Sequence[int] | None:
+    """The permutation that makes the view row-major, or None if it is."""
+    return None if view.order == sorted(view.order) else view.order
+
+
+def _axis_order(view: View) -> Sequence[int] | None:
+    order = _memory_order(view)
+    return order and np.argsort(order).tolist()
+
+
+def _dense(array: np.ndarray) -> np.ndarray:
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned:
+        return array
+    copy = memory.empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def _address(array: np.ndarray) -> int:
+    if array.flags.writeable:  # three times quicker, which shows on models that take microseconds
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return array.ctypes.data
+
+
+def _guarded_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    size = memory.check_size(shape, dtype)
+    block = np.full(size + 2 * table.GUARD_BYTES + CACHE_LINE, _CANARY, np.uint8)
+    start = table.GUARD_BYTES + -block.ctypes.data % CACHE_LINE
+    return block[start : start + size].view(dtype).reshape(shape)
+
+
+def _check_guards(bound: Bound, workspace: np.ndarray, outputs: Sequence[np.ndarray]) -> None:
+    for output in outputs:
+        output_bytes: Any = output.base
+        start = output.ctypes.data - output_bytes.ctypes.data
+        around = np.concatenate([output_bytes[:start], output_bytes[start + output.nbytes :]])
+        assert (around == _CANARY).all(), "a kernel wrote outside an output"
+    used = bound.scratch_bytes - table.GUARD_BYTES
+    scratches = [(bound.arena_bytes + thread * bound.scratch_bytes, used) for thread in range(bound.threads)]
+    end = 0
+    for start, size in [*bound.extents, *scratches, (bound.workspace_bytes, 0)]:
+        assert (workspace[end:start] == _CANARY).all(), "a kernel wrote outside a buffer"
+        end = start + size

@@ -1,0 +1,85 @@
+"""Cutting a graph into stages that alternate between NumPy and generated code, with as few changes as it allows."""
+
+import collections
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from opruntime.ir import Node, Value, dims
+from opruntime.ir.dims import Atom
+from opruntime.ir.inference import SMALL
+from opruntime.ir.types import BOOL, INT64
+from opruntime.lowering.registry import rule_for
+from opruntime.runtime.sizes import symbols_in
+
+
+@dataclass
+class Stage:
+    nodes: list[Node]
+    is_native: bool
+
+    @property
+    def reads(self) -> list[Value]:
+        return [value for node in self.nodes for value in _reads(node, self.is_native)]
+
+
+def _reads(node: Node, native: bool) -> list[Value]:
+    if all(map(is_formula, node.outputs)):
+        return []
+    return rule_for(node).data(node) if native else list(node.operands)  # type: ignore[union-attr]
+
+
+def symbols_of(value: Value) -> set[Atom]:
+    shape = symbols_in(value.dims) if value.has_rank else set()
+    return shape | symbols_in(value.items or ()) if is_formula(value) else shape
+
+
+def is_formula(value: Value) -> bool:
+    """Whether the value follows from the run's sizes alone."""
+    return value.producer is not None and value.contents is not None and value.const is None
+
+
+def find_definers(nodes: Sequence[Node], known: Collection[Atom]) -> dict[Atom, Node]:
+    """For each symbol beyond the known ones, the node whose result first shows its value."""
+    definers: dict[Atom, Node] = {}
+    for node in nodes:
+        for value in node.outputs:
+            for size in value.dims if value.has_rank else ():
+                if (symbol := dims.as_symbol(size)) is not None and symbol not in known:
+                    definers.setdefault(symbol, node)
+    return definers
+
+
+def cut_into_stages(
+    nodes: Sequence[Node], roots: Sequence[Value], definers: Mapping[Atom, Node], can_lower: Callable[[Node], bool]
+) -> list[Stage]:
+    """The nodes that the roots need, each in the earliest stage of its kind. Even stages are NumPy's."""
+    defining, live = set(definers.values()), set(roots)
+    kept: list[tuple[Node, bool, list[Value]]] = []
+    for node in reversed(nodes):
+        if live.isdisjoint(node.outputs):
+            continue
+        formula = all(map(is_formula, node.outputs))
+        native = not formula and node not in defining and not _is_bookkeeping(node) and can_lower(node)
+        read = _reads(node, native)
+        if definers:
+            shaping = (*node.outputs, *(() if formula else node.operands))
+            symbols = set().union(*map(symbols_of, shaping)) & definers.keys()
+            read += [definers[symbol].output for symbol in symbols if definers[symbol] is not node]
+        live.update(read)
+        kept.append((node, native, read))
+
+    stage_of: dict[Value, int] = {}
+    stages: dict[int, list[Node]] = collections.defaultdict(list)
+    for node, native, read in reversed(kept):
+        stage = max((stage_of.get(value, 0) for value in read), default=0)
+        stage += (stage + native) % 2
+        stages[stage].append(node)
+        stage_of.update(dict.fromkeys(node.outputs, stage))
+    return [Stage(stages[stage], stage % 2 == 1) for stage in sorted(stages)]
+
+
+def _is_bookkeeping(node: Node) -> bool:
+    """Arithmetic on a few indices, which should not open a native stage that NumPy must then wait for."""
+    tensors = (*node.operands, *node.outputs)
+    small = (v.has_rank and v.dtype in (INT64, BOOL) and dims.at_least(SMALL, dims.product(v.dims)) for v in tensors)
+    return all(small) and any(value.dtype == INT64 for value in tensors)

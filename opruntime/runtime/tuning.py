@@ -1,0 +1,179 @@
+"""The tuned plan: it bets on how sizes relate, folds shape arithmetic, and runs all that it can as generated code."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.codegen.machine import Machine
+from opruntime.ir import Node, Value, dims
+from opruntime.ir.assumptions import Assumptions
+from opruntime.ir.dims import Atom, Dim
+from opruntime.ir.types import FLOAT32, FLOAT64
+from opruntime.lowering.region import Region, lower_region
+from opruntime.lowering.registry import NotLowerableError, can_lower, rule_for
+from opruntime.runtime.context import PlanDoesNotApplyError
+from opruntime.runtime.native_step import NativeStep
+from opruntime.runtime.numpy_step import NumpyStep, SizesStep
+from opruntime.runtime.plan import Plan, Step
+from opruntime.runtime.planner import KernelMaker, Problem, Simplified, Slots, check_static_sizes, simplify
+from opruntime.runtime.sizes import Checkpoint, symbols_in
+from opruntime.runtime.stages import Stage, cut_into_stages, find_definers, is_formula
+
+Shape = tuple[int, ...]
+
+SMALLEST_REGION = 1024
+"""Elements in a region's largest tensor below which a few NumPy calls are as quick, and need no compiling."""
+_FEW_NODES = 8
+_EXPANDED_DTYPES = (FLOAT32, FLOAT64, np.dtype(np.int8), np.dtype(np.uint8))
+
+
+def tuned_plan(
+    problem: Problem,
+    kernel_for: KernelMaker,
+    machine: Machine,
+    ranks: Sequence[int | None],
+    examples: Mapping[str, Shape],
+) -> Plan:
+    """`examples` holds the shapes, by name, of a run on which the plan's bets must come true."""
+    bets = Assumptions()
+
+    def learn(old: Value, new: Value) -> None:
+        for size, example in zip(new.dims, examples[old.name]) if new.has_rank and old.name in examples else ():
+            if (symbol := dims.as_symbol(size)) is not None:
+                bets.examples.setdefault(symbol, example)
+
+    with bets.active():
+        graph = simplify(problem, _input_dims(problem, ranks, examples, bets), _expands, learn)
+        known = symbols_in(size for value in graph.inputs if value.has_rank for size in value.dims)
+        definers = find_definers(graph.nodes, known)
+        # A bet on a size that only a run can tell keeps the node that tells it.
+        guarded = symbols_in(guard.size for guard in bets.guards) & definers.keys()
+        roots = [*graph.outputs, *(definers[symbol].output for symbol in guarded)]
+        refused: set[Node] = set()
+        while True:
+            try:
+                stages = cut_into_stages(
+                    graph.nodes, roots, definers, lambda n: n not in refused and can_lower(n, bets)
+                )
+                if small := [s for s in stages if s.is_native and not _is_worth_generating(s, bets)]:
+                    refused.update(node for stage in small for node in stage.nodes)
+                    continue
+                check_static_sizes([node for stage in stages for node in stage.nodes])
+                parts = _lower(stages, graph.outputs, machine, bets)
+                break
+            except NotLowerableError as error:
+                refused.add(error.node)
+    return _assemble(problem, graph, parts, kernel_for, machine, bets)
+
+
+def _input_dims(
+    problem: Problem, ranks: Sequence[int | None], examples: Mapping[str, Shape], bets: Assumptions
+) -> list[list[Dim] | None]:
+    """Sizes declared alike share a symbol, unless the example run had them differ."""
+    shared: dict[Any, Dim] = {}
+    result: list[list[Dim] | None] = []
+    for value, rank in zip(problem.inputs, ranks):
+        if rank is None:
+            result.append(None)
+            continue
+        sizes = list(value.dims if value.has_rank else [dims.unknown() for _ in range(rank)])
+        for axis, (size, example) in enumerate(zip(sizes, examples.get(value.name, [None] * rank))):
+            if not isinstance(size, int):
+                sizes[axis] = shared.setdefault((size, example), dims.unknown())
+                symbol: Any = dims.as_symbol(sizes[axis])
+                bets.guesses.setdefault(symbol, 1 if axis == 0 else 224)
+                if example is not None:
+                    bets.examples[symbol] = example
+        result.append(sizes)
+    return result
+
+
+def _expands(node: Node, inputs: Any) -> bool:
+    """A composite's parts fuse with their neighbours, where generated code has their dtype."""
+    first = node.operands[0] if node.operands else None
+    return rule_for(node) is None and first is not None and first.has_rank and first.dtype in _EXPANDED_DTYPES
+
+
+def _lower(
+    stages: Sequence[Stage], outputs: Sequence[Value], machine: Machine, bets: Assumptions
+) -> list[Node | Region]:
+    last_use: dict[Value, int] = collections.defaultdict(int)
+    for index, stage in enumerate(stages):
+        last_use.update(dict.fromkeys(stage.reads, index))
+    last_use.update(dict.fromkeys(outputs, len(stages)))
+    parts: list[Node | Region] = []
+    orders: dict[Value, Sequence[int]] = {}
+    for index, stage in enumerate(stages):
+        if stage.is_native:
+            leaving = [value for node in stage.nodes for value in node.outputs if last_use[value] > index]
+            parts.append(lower_region(stage.nodes, leaving, set(outputs), orders, machine, bets))
+        else:
+            parts += stage.nodes
+    return parts
+
+
+def _is_worth_generating(stage: Stage, bets: Assumptions) -> bool:
+    computing = [node for node in stage.nodes if rule_for(node).kind != "view"]  # type: ignore[union-attr]
+    tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
+    largest = max((bets.estimate(dims.product(value.dims)) for value in tensors), default=-1)
+    return largest >= SMALLEST_REGION or len(computing) > _FEW_NODES
+
+
+def _assemble(
+    problem: Problem,
+    graph: Simplified,
+    parts: Sequence[Node | Region],
+    kernel_for: KernelMaker,
+    machine: Machine,
+    bets: Assumptions,
+) -> Plan:
+    slots, known = Slots(graph.inputs), set[Atom]()
+    checkpoints: dict[Atom, tuple[int, Checkpoint]] = {}
+
+    def checkpoint(values: Sequence[Value]) -> Checkpoint:
+        tensors = [value for value in values if value.has_rank]
+        made = Checkpoint([slots[value] for value in tensors], [value.dims for value in tensors], known)
+        checkpoints.update(dict.fromkeys(made.binds, (len(checkpoints), made)))
+        return made
+
+    def require_known(symbols: Any) -> None:
+        if not known.issuperset(symbols):
+            raise PlanDoesNotApplyError
+
+    entry, steps = checkpoint(graph.inputs), list[Step]()
+    ready: set[Value] = set()
+
+    def provide(values: Any) -> None:
+        """Shape vectors are worked out from the sizes, when something first reads them."""
+        for value in values:
+            if is_formula(value) and value not in ready:
+                ready.add(value)
+                require_known(symbols_in(value.items))
+                steps.append(SizesStep(value, slots[value]))
+
+    for part in parts:
+        if isinstance(part, Region):
+            provide(part.inputs)
+            native = NativeStep(part, slots, machine, problem.settings, bets.estimate)
+            require_known(native.needs)
+            steps.append(native)
+        elif not all(map(is_formula, part.outputs)):
+            provide(part.operands)
+            step = NumpyStep(part, kernel_for(part, problem.settings), slots)
+            step.checkpoint = checkpoint(part.outputs)
+            require_known(step.checkpoint.needs)
+            ready.update(part.outputs)
+            steps.append(step)
+    provide(graph.outputs)
+
+    guards = collections.defaultdict(list)
+    for guard in bets.guards:
+        symbols = dims.symbols(guard.size)
+        if known >= symbols:  # the others are about nodes that turned out not to be needed
+            guards[max((checkpoints[symbol] for symbol in symbols), key=lambda pair: pair[0])[1]].append(guard)
+    for place, listed in guards.items():
+        place.guard(listed)
+    outputs = [slots[value] for value in graph.outputs]
+    return Plan(steps, slots.constants, len(graph.inputs), outputs, entry)
