@@ -37,7 +37,9 @@ def _dropout(
         return x, np.broadcast_to(True, x.shape)
     if not 0 < share < 1:
         raise Error(f"ratio must be at least 0 and below 1, not {share}")
-    kept = np.asarray(random.generator(seed).random(x.shape) >= share)
+    # A seed gives the mask that ONNX's own implementation draws, which uses NumPy's first generator.
+    generator = random.generator(None) if seed is None else np.random.RandomState(seed % 2**32)
+    kept = np.asarray(generator.random(x.shape) >= share)
     y = x.astype(accumulator(x.dtype), copy=False) * kept
     y /= 1 - share
     return y.astype(x.dtype, copy=False), kept
