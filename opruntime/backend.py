@@ -19,13 +19,15 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 class _Prepared(base.BackendRep):
     def __init__(self, graph: Graph, threads: int | None, kernels: str) -> None:
         self._session = Session(graph, threads=threads, kernels=kernels)
-        required = [value.name for value in graph.inputs if value.name not in graph.defaults]
-        self._input_names = [*required, *graph.defaults]
+        self._inputs = [value.name for value in graph.inputs]
+        self._required = [name for name in self._inputs if name not in graph.defaults]
         self._results = base.namedtupledict("Outputs", [value.name for value in graph.outputs])
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
-        """The outputs, by position or by name."""
-        return self._results(*self._session.run(None, _by_name(self._input_names, inputs)))
+        """The outputs, by position or by name. A list holds either every input, or those that have no default."""
+        is_full = isinstance(inputs, list | tuple) and len(inputs) == len(self._inputs)
+        feeds = _by_name(self._inputs if is_full else self._required, inputs)
+        return self._results(*self._session.run(None, feeds))
 
 
 def supports_device(device: str) -> bool:

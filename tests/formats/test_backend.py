@@ -1,5 +1,6 @@
 """ONNX's backend suite, and recorded cases that other runtimes have got wrong."""
 
+import itertools
 import warnings
 
 import numpy as np
@@ -17,8 +18,15 @@ EXPECTED_FAILURES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts cells that a ceil_mode window overhangs, unlike PyTorch and ONNX Runtime"
     ),
+    "test_attention_4d_causal_fp16_expanded": "it records a Softmax summed in float16, and allows under one ulp",
+    "test_loop16_seq_none": "ONNX's runner cannot compare the 0-d array in its expected sequence",
+    **{
+        f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}": (
+            "it expects digits that the expansion's own log(1 + tiny) rounds away"
+        )
+        for bits, axis, version in itertools.product((16, 32, 64), (0, 1, -1), ("", "_ver18"))
+    },
     **{f"test_bernoulli{kind}{form}": _RANDOM for kind in ("", "_double", "_seed") for form in ("", "_expanded")},
-    **{f"test_training_dropout{kind}": _RANDOM for kind in ("", "_mask", "_default", "_default_mask")},
 }
 
 with warnings.catch_warnings(action="ignore"):  # generating the cases overflows on purpose
@@ -32,7 +40,9 @@ with warnings.catch_warnings(action="ignore"):  # generating the cases overflows
 def _marked(name):
     if name not in EXPECTED_FAILURES:
         return name
-    return pytest.param(name, marks=pytest.mark.xfail(reason=EXPECTED_FAILURES[name], raises=AssertionError))
+    return pytest.param(
+        name, marks=pytest.mark.xfail(reason=EXPECTED_FAILURES[name], raises=(AssertionError, TypeError))
+    )
 
 
 @pytest.fixture(scope="module", autouse=True)

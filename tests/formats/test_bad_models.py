@@ -79,7 +79,8 @@ def test_unknown_opset():
 def test_one_error_lists_every_unsupported_operator():
     model = parse("""g (bool c) => (float y) {
         a = Wobble(c)
-        y = If <then_branch = t () => (float b) { b = com.vendor.Fused(a) }, else_branch = e () => (float a) {}> (c) }""")
+        y = If <then_branch = t () => (float b) { b = com.vendor.Fused(a) }, else_branch = e () => (float a) {}> (c)
+    }""")
     refused(model, "'Wobble', 'com.vendor.Fused'.*opruntime.custom_operator")
 
 

@@ -29,7 +29,8 @@ CPU_SECONDS = 5  # for one case; a Loop may be endless, and anything else that t
 WITH_FUNCTIONS = parse(
     """g (float[2] x, bool c) => (float[2] y) <float[2] w = {1, 2}> {
         h = local.outer <s = 0.25> (x)
-        y = If <then_branch = a () => (float[2] t) { t = local.leak(h) }, else_branch = b () => (float[2] w) {}> (c) }""",
+        y = If <then_branch = a () => (float[2] t) { t = local.leak(h) }, else_branch = b () => (float[2] w) {}> (c)
+    }""",
     functions="""
         <domain: "local", opset_import: ["": 9]> leak <s: float = 0.5> (x) => (y) { y = Elu <alpha: float = @s> (x) }
         <domain: "local", opset_import: ["local": 1]> outer <s> (x) => (y) { y = local.leak <s: float = @s> (x) }""",

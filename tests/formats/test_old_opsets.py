@@ -206,7 +206,7 @@ IMAGE = normal(2, 4, 2, 3, dtype=np.float32)
 BY_HAND = [
     ("Add", 6, [X, CHANNELS], {"broadcast": 1, "axis": 1}, [X + CHANNELS[:, None]]),
     ("Mul", 1, [X, CHANNELS], {"broadcast": 1, "consumed_inputs": [0, 0]}, [X * CHANNELS]),
-    ("Less", 1, [X, X[:, 0, 0]], {"broadcast": 1, "axis": 0}, [X < X[:, :1, :1]]),
+    ("Less", 1, [X, X[:, 0, 0]], {"broadcast": 1, "axis": 0}, [np.less(X, X[:, :1, :1])]),
     ("Gemm", 6, [X[0], X[1], CHANNELS], {"broadcast": 1}, [X[0] @ X[1] + CHANNELS]),
     ("PRelu", 6, [X, CHANNELS], {}, [np.where(X < 0, X * CHANNELS[:, None], X)]),
     ("Selu", 1, [X], {}, [SELU_1]),

@@ -50,7 +50,7 @@ def body_input_type(info: onnx.ValueInfoProto, given: Type | None) -> Type:
 
 def given_to_body(operator: str, opset: int, inputs: Sequence[Value | None]) -> list[Type | None]:
     """The types that a control operator's inputs imply for its body's, sizes aside."""
-    given = [value and value.type for value in inputs]
+    given = [None if value is None else value.type for value in inputs]
     if operator == "Loop":
         return [TensorType(types.INT64, ()), TensorType(types.BOOL, ()), *given[2:]]
     if operator == "SequenceMap":

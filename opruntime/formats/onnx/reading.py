@@ -9,6 +9,7 @@ from google.protobuf import json_format, message, text_format
 from opruntime.errors import Error
 from opruntime.formats import files
 from opruntime.formats.onnx import wire
+from opruntime.formats.onnx.structure import text
 from opruntime.formats.onnx.tensors import TensorReader
 
 BINARY = "protobuf"
@@ -29,7 +30,8 @@ def read_model(source: files.FilePath | files.Bytes | onnx.ModelProto) -> tuple[
         try:
             model, tensors = _parse(source)
         except (*_PARSE_FAULTS, *_NATIVE_PARSE_FAULTS) as error:
-            raise Error(f"{label} is not an ONNX model, or is truncated or damaged: {error!s:.300}") from None
+            reason = text(error.args[0]) if isinstance(error, onnx.parser.ParseError) else str(error)
+            raise Error(f"{label} is not an ONNX model, or is truncated or damaged: {reason:.300}") from None
     else:
         raise Error(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     if not model.HasField("graph"):
@@ -44,7 +46,7 @@ def _parse(source: files.FilePath | files.Bytes) -> tuple[onnx.ModelProto, Tenso
         if file_format == BINARY:
             remainder, lifted = wire.split_model(stream)
             return onnx.ModelProto.FromString(remainder), TensorReader(path, lifted)
-        text = stream.read().decode("utf-8-sig")
+        source_text = stream.read().decode("utf-8-sig")
     if file_format == "onnxtxt":  # onnx's own entry for this format warns that it is experimental
-        return onnx.parser.parse_model(text), TensorReader(path)
-    return onnx.load_model_from_string(text, file_format), TensorReader(path)
+        return onnx.parser.parse_model(source_text), TensorReader(path)
+    return onnx.load_model_from_string(source_text, file_format), TensorReader(path)

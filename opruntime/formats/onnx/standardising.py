@@ -31,9 +31,9 @@ _LAST_TYPE_OF_OPSET = {
 def standardise(graph: Graph, opset: int | None) -> tuple[Graph, dict[str, int]]:
     """The graph in operators that a file can hold, and the opset of each domain that it uses."""
     newest = opsets.NEWEST[""]
-    if opset is not None and (not isinstance(opset, int) or not OLDEST_OPSET <= opset <= newest):
+    if opset is not None and opset not in range(OLDEST_OPSET, newest + 1):
         raise Error(f"opset must be from {OLDEST_OPSET} to {newest}, not {opset!r}")
-    target = opset or max(USUAL_OPSET, _opset_for_types(graph)[0])
+    target = max(USUAL_OPSET, _opset_for_types(graph)[0]) if opset is None else int(opset)
     standard = _Standardiser(target).graph(graph)
 
     needed, value = _opset_for_types(standard)

@@ -4,6 +4,7 @@ Each has the form of a record's `expand`, which is tried after it. It returns No
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -56,13 +57,17 @@ def _reshape(b: Builder, x: Value, shape: Value, *, allowzero: int) -> Value | N
     return b.Reshape(b.Expand(column, cast(b, cast(b, shape, np.bool_), np.int64)), shape)
 
 
-def _split(b: Builder, x: Value, lengths: Value | None = None, *, axis: int, num_outputs: int | None) -> Any:
-    if lengths is not None or num_outputs is None:
+def _split(b: Builder, x: Value, lengths: Value | None = None, *, axis: int, output_count: int, **_: Any) -> Any:
+    """Unequal parts become given lengths, and lengths that only a run can tell become slices."""
+    if lengths is None:
+        size = size_of(b, x, axis)
+        part = (size + output_count - 1) // output_count
+        lengths = int_vector(b, [part] * (output_count - 1) + [size - part * (output_count - 1)])
+        return b.Split(x, lengths, axis=axis, outputs=output_count)
+    if lengths.const is not None:
         return None
-    size = size_of(b, x, axis)
-    part = (size + num_outputs - 1) // num_outputs
-    lengths = int_vector(b, [part] * (num_outputs - 1) + [size - part * (num_outputs - 1)])
-    return b.Split(x, lengths, axis=axis, outputs=num_outputs)
+    ends = list(itertools.accumulate(lengths[index : index + 1] for index in range(output_count)))
+    return tuple(b.Slice(x, start, end, [axis]) for start, end in zip([[0], *ends], ends))
 
 
 def _pad(b: Builder, x: Value, pads: Value, fill: Any = None, axes: Any = None, *, mode: str) -> Value | None:
