@@ -1,7 +1,23 @@
 import pytest
 
+from opruntime.runtime import program, table, tuning
+
+
+@pytest.fixture(params=["", "avx2"], ids=["host", "avx2"])
+def generated(request, monkeypatch):
+    """Makes `kernels="auto"` generate code however small the problem is, with guard bytes around every buffer."""
+    monkeypatch.setenv("OPRUNTIME_ISA", request.param)
+    force_generated_code(monkeypatch)
+
 
 @pytest.fixture(params=["numpy", "auto"])
-def kernels(request):
-    """Each kernel tier, as Session's `kernels` argument."""
+def kernels(request, monkeypatch):
+    """Each tier in turn."""
+    force_generated_code(monkeypatch)
     return request.param
+
+
+def force_generated_code(monkeypatch):
+    monkeypatch.setattr(program, "TINY", 0)
+    monkeypatch.setattr(tuning, "SMALLEST_REGION", -1)
+    monkeypatch.setattr(table, "GUARD_BYTES", 256)

@@ -132,3 +132,14 @@ def _compare_with_differences(graph, feeds, backward, backward_feeds, wrt, toler
         estimate = (objective(name, x + step * direction) - objective(name, x - step * direction)) / (2 * step)
         exact = np.sum(gradient * direction)
         assert abs(exact - estimate) <= tolerance * max(1, abs(estimate)), f"{name}: {exact} against {estimate}"
+
+
+def assert_tiers_agree(function, *arrays, tolerance=1e-5, dynamic=(False, True), all_generated=True):
+    """Generated code computes what the NumPy tier does. Use it with the `generated` fixture."""
+    for symbolic in dynamic:
+        graph, feeds = make_graph(function, *arrays, dynamic=symbolic)
+        session = opruntime.Session(graph, threads=2)
+        assert_close(session.run(None, feeds), run_graph(graph, feeds), tolerance)
+        if all_generated:
+            on_numpy = [step.nodes[0] for step in session._trace(None, feeds) if step.kernel is None]
+            assert not [node for node in on_numpy if node.output.dtype.kind == "f"]
