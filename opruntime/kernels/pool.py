@@ -1,8 +1,10 @@
 """The process's one thread pool, which NumPy kernels and generated code share."""
 
+import contextlib
 import ctypes
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -21,6 +23,8 @@ submissions = ctypes.c_int64()
 _jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 _workers: list[threading.Thread] = []
 _growing = threading.Lock()
+_current_cpu = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else None
+_avoided: tuple[int, int] | None = None
 
 
 def available_cpus() -> int:
@@ -33,11 +37,24 @@ def submit(job: Callable[[], object], copies: int) -> None:
     if len(_workers) < copies:
         with _growing:
             while len(_workers) < copies:
-                _workers.append(threading.Thread(target=_serve, args=(_jobs,), name="opruntime", daemon=True))
-                _workers[-1].start()
+                worker = threading.Thread(target=_serve, args=(_jobs,), name="opruntime", daemon=True)
+                worker.start()
+                _workers.append(worker)
+    _keep_off_this_cpu()
     submissions.value += 1
     for _ in range(copies):
         _jobs.put(job)
+
+
+def _keep_off_this_cpu() -> None:
+    """Linux often wakes a thread on its waker's CPU and leaves it there for milliseconds, which halves the speed."""
+    global _avoided
+    if _current_cpu is None or _avoided == (placement := (_current_cpu(), len(_workers))):
+        return
+    _avoided, allowed = placement, os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        for worker in _workers:
+            os.sched_setaffinity(worker.native_id or 0, allowed - {placement[0]} or allowed)
 
 
 def parallel_for(count: int, body: Callable[[slice], object], cost: int, chunk: int | None = None) -> None:
@@ -88,8 +105,8 @@ def _serve(jobs: queue.SimpleQueue[Callable[[], object]]) -> None:
 
 def _forget_workers() -> None:
     """Threads do not survive a fork."""
-    global _jobs, _growing
-    _jobs, _growing = queue.SimpleQueue(), threading.Lock()
+    global _jobs, _growing, _avoided
+    _jobs, _growing, _avoided = queue.SimpleQueue(), threading.Lock(), None
     _workers.clear()
 
 
