@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Dim, NoGradient, TensorType, Value, register, shapes
-from opruntime.kernels import regions, suppression
+from opruntime.kernels import memory, regions, suppression
 from opruntime.kernels.precision import accumulator
 from opruntime.ops.common import cast, int_vector, size_of
 
@@ -36,6 +36,11 @@ def _pooled(b: Builder, values: Value, mode: str, like: Value) -> Value:
     return cast(b, b.Transpose(b.ReduceSum(values, [3], keepdims=0), perm=[0, 3, 1, 2]), like.dtype)
 
 
+def _count_to(count: int, dtype: np.dtype) -> np.ndarray:
+    memory.check_size([count], dtype)
+    return np.arange(count, dtype=dtype)
+
+
 def _sample_numbers(b: Builder, counts: Value) -> Value:
     """0, 1, ... for as many samples as any bin takes, and at least one."""
     most = b.Max(b.ReduceMax(cast(b, counts, np.int64), keepdims=0), 1)
@@ -61,11 +66,11 @@ def _expand_roi_align(b: Builder, x: Value, rois: Value, batch_indices: Value, *
         extent = corners[..., column + 2] - start
         step = (extent if centred else b.Max(extent, 1)) / bins
         count = b.constant(ratio, dtype=step.dtype) if ratio > 0 else b.Ceil(step)
-        numbers = b.constant(range(ratio), dtype=step.dtype) if ratio > 0 else _sample_numbers(b, count)
+        numbers = b.constant(_count_to(ratio, step.dtype)) if ratio > 0 else _sample_numbers(b, count)
         # A region with fewer samples than the most repeats its last one, which an average then leaves out.
         divisor = b.Max(count, 1)
         offsets = (b.Min(numbers, divisor - 1) + 0.5) * step / divisor
-        position = start + np.arange(bins, dtype=step.dtype)[:, None] * step + offsets
+        position = start + _count_to(bins, step.dtype)[:, None] * step + offsets
         length = cast(b, int_vector(b, [size_of(b, x, axis)]), step.dtype)
         inside = (position >= -1) & (position <= length) & (count > 0)
         position = b.Min(b.Max(position, 0), length - 1)
@@ -102,7 +107,7 @@ def _expand_max_roi_pool(
         start = corners[..., column]
         length = cast(b, int_vector(b, [size_of(b, x, axis)]), start.dtype)
         step = b.Max(corners[..., column + 2] - start + 1, 1) / bins
-        edges = np.arange(bins + 1, dtype=step.dtype)[:, None] * step
+        edges = _count_to(bins + 1, step.dtype)[:, None] * step
         first = b.Min(b.Max(start + b.Floor(edges[:, :-1]), 0), length)
         stop = b.Min(b.Max(start + b.Ceil(edges[:, 1:]), 0), length)
         along = b.Min(first + _sample_numbers(b, stop - first), stop - 1)
