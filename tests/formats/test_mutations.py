@@ -140,13 +140,17 @@ def cpu_allowance():
     def stop(*_):
         raise OutOfTime
 
-    previous = signal.signal(signal.SIGVTALRM, stop)
-    signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
+    previous = signal.signal(signal.SIGPROF, stop)
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, previous)
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+
+
+def _ran_out_of_memory(error):
+    return error is not None and (isinstance(error, MemoryError) or _ran_out_of_memory(error.__context__))
 
 
 def survives(seed):
@@ -158,7 +162,8 @@ def survives(seed):
             given = {value.name: feeds[value.name] for value in graph.inputs if value.name in feeds}
             opruntime.Session(graph, threads=1).run(None, given)
             opruntime.to_onnx(graph)
-    except opruntime.Error:
+    except opruntime.Error as error:
+        assert not _ran_out_of_memory(error), f"an allocation was not checked against the limit: {error}"
         return False
     except OutOfTime:
         if b"Loop" not in data:
@@ -173,7 +178,7 @@ def test_only_errors_come_out(first):
 
 
 def _work(seeds):
-    resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
     for seed in seeds:
         print(seed, flush=True)
         try:

@@ -57,7 +57,7 @@ def version(domain: str, name: str, opset: int) -> Version | None:
     return Version(
         schema,
         definition.deprecated,
-        {key: formal.type.value for key, formal in definition.attributes.items()},
+        {key: int(formal.type) for key, formal in definition.attributes.items()},  # type: ignore[call-overload]
         {key: formal.default for key, formal in schema.attributes.items() if formal.default is not None},
     )
 
