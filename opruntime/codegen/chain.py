@@ -13,12 +13,12 @@ from opruntime.codegen.language import I64
 
 @dataclass(frozen=True)
 class Chain(Kernel):
-    """Arguments: `rows` in each group, `block`, `blocks` in each group, and `own_words` before the first member."""
+    """Arguments: the `rows` and the `blocks` in each group, and the rows in a `block`."""
 
     def emit(self, k: Task) -> None:
         group, block = k.unravel(k.task, [0, k.size("blocks")])
         first_row = group * k.size("rows") + block * k.size("block")
-        member, end = k.variable((k.record + k.size("own_words")).address), (k.record + k.record[LENGTH]).address
+        member, end = k.variable((k.record + k.words).address), (k.record + k.record[LENGTH]).address
         with k.repeat(lambda: member.value < end):
             record = k.at(member.value, I64)
             k.call(record[ADDRESS], record, k.bases, k.task, k.scratch, first_row)

@@ -41,9 +41,12 @@ class Loops(Kernel):
         wanted = task_count(rows * reduced * vectors * self.formula.cycles * self.lanes / machine.lanes(F32), threads)
         block = ceil_divide(rows, wanted)
         parts = 1 if self.reduces and self.across_lanes else ceil_divide(wanted, ceil_divide(rows, block))
-        return self.cut(1, rows, block, length, ceil_divide(vectors, parts) * self.lanes)
+        return self._cut(1, rows, block, length, ceil_divide(vectors, parts) * self.lanes)
 
-    def cut(self, groups: int, rows: int, block: int, length: int, part: int) -> dict[str, Any]:
+    def cut_rows(self, machine: Machine, groups: int, rows: int, block: int, *sizes: int) -> dict[str, Any]:
+        return self._cut(groups, rows, block, sizes[-1], sizes[-1])
+
+    def _cut(self, groups: int, rows: int, block: int, length: int, part: int) -> dict[str, Any]:
         """Tasks of `block` rows by `part` columns, none of which straddles two groups of `rows` rows."""
         blocks, parts = ceil_divide(rows, block), ceil_divide(length, part)
         spilled = sum(step.op in COSTLY for step in self.formula.instructions) if self.reduces else 0

@@ -140,9 +140,25 @@ class Product(Kernel):
             groups = min(panels, wanted)
             blocks = max(ceil_divide(tiles, _MOST_TILES_IN_BLOCK), min(tiles, ceil_divide(wanted, groups)))
         block, group = ceil_divide(tiles, blocks) * self.tile.rows, ceil_divide(panels, groups)
-        return self.cut(machine, batch, rows, taps, depth, columns, a_step, block, group)
+        if taps * depth > self._longest_chunk(machine, a_step):  # the sums wait in scratch between chunks
+            group = min(
+                group, max(1, machine.level2_bytes // 8 // (block * self.tile.width * self.tile.dtype.itemsize))
+            )
+        return self._cut(machine, batch, rows, taps, depth, columns, a_step, block, group)
 
-    def cut(
+    def cut_rows(self, machine: Machine, groups: int, rows: int, block: int, *sizes: int) -> dict[str, Any]:
+        *_, taps, depth, columns, a_step = sizes
+        return self._cut(
+            machine, groups, rows, taps, depth, columns, a_step, block, ceil_divide(columns, self.tile.width)
+        )
+
+    def _longest_chunk(self, machine: Machine, a_step: int) -> int:
+        item = self.tile.dtype.itemsize
+        most = machine.level2_bytes // 4 // (self.tile.width * item)
+        # Where every k is another line of a, those lines must stay in the first level.
+        return min(most, 256) if a_step * item >= CACHE_LINE else most
+
+    def _cut(
         self,
         machine: Machine,
         batch: int,
@@ -156,14 +172,10 @@ class Product(Kernel):
     ) -> dict[str, Any]:
         """Tasks of `block` rows by `group` panels, with the depth in chunks that stay in the second-level cache."""
         tile, item = self.tile, self.tile.dtype.itemsize
-        most = machine.level2_bytes // 4 // (tile.width * item)
-        if a_step * item >= CACHE_LINE:  # every k is another line of a, and they must stay in the first level
-            most = min(most, 256)
+        most = self._longest_chunk(machine, a_step)
         depth_chunk = ceil_divide(depth, ceil_divide(depth, most))
         tap_chunk = ceil_divide(taps, ceil_divide(taps, min(max(most // depth, 1), _MOST_TAPS_IN_CHUNK)))
         one_chunk = tap_chunk == taps and depth_chunk == depth
-        if not one_chunk:
-            group = min(group, max(1, machine.level2_bytes // 8 // (block * tile.width * item)))
         blocks, panels = ceil_divide(rows, block), ceil_divide(columns, tile.width)
         groups, rows_major = ceil_divide(panels, group), rows >= columns
         # The next chunk of b is fetched bit by bit, over all the tiles that use this one.

@@ -33,6 +33,9 @@ class Assumptions:
     guards: dict[Guard, None] = field(default_factory=dict)
     guesses: dict[Atom, int] = field(default_factory=dict)
 
+    volatile: set[Atom] = field(default_factory=set)
+    """Counts, such as NonZero's, that may be anything from run to run. No bet is made on their range."""
+
     def estimate(self, size: Dim) -> int:
         """A likely value, for choosing among algorithms that are all correct."""
         likely = {s: self.examples.get(s) or self.guesses.get(s, 128) for s in dims.symbols(size)}
@@ -51,6 +54,8 @@ class Assumptions:
 
     def _bet(self, size: Dim, exact: bool) -> bool:
         assert isinstance(size, Size)
+        if not exact and not self.volatile.isdisjoint(dims.symbols(size)):
+            return False
         guard = Guard(size, exact)
         with contextlib.suppress(KeyError, ZeroDivisionError):  # no example says otherwise
             if not guard.holds(dims.evaluate(size, self.examples)):

@@ -83,7 +83,8 @@ def _broadcast_symbolic(a: Dim, b: Dim) -> Dim:
 
 
 def _simpler(a: Dim, b: Dim) -> Dim:
-    def complexity(size: Dim) -> tuple[bool, int]:
-        return any(symbol.name is None for symbol in dims.symbols(size)), dims.depth(size)
+    def complexity(size: Dim) -> tuple[int, int]:
+        """Anonymous symbols count against a size, and the more so the later in the graph they were born."""
+        return max((s.serial for s in dims.symbols(size) if s.name is None), default=-1), dims.depth(size)
 
     return min(a, b, key=complexity)

@@ -6,7 +6,7 @@ from opruntime.codegen.machine import Machine
 from opruntime.codegen.transpose import Transpose
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
-from opruntime.lowering.steps import FormulaStep, Launch
+from opruntime.lowering.steps import FormulaStep, Launch, Rows, aligned_buffers
 from opruntime.lowering.terms import write_formula
 from opruntime.lowering.views import View, merge_axes
 
@@ -25,12 +25,11 @@ def loops_launch(machine: Machine, step: FormulaStep) -> Launch:
         # Several vectors side by side make independent sums, and read longer pieces of each row.
         lanes *= 4 if length >= 16 * lanes else 2 if length >= 4 * lanes else 1
     kernel = Loops(formula, lanes, len(kept), len(reduced), across_lanes)
-    return Launch(
-        kernel,
-        {**arguments, "shape": [*kept_sizes, *reduced_sizes, length]},
-        kernel.schedule,
-        (dims.product(kept_sizes), dims.product(reduced_sizes), length),
-    )
+    counts = (dims.product(kept_sizes), dims.product(reduced_sizes), length)
+    launch = Launch(kernel, {**arguments, "shape": [*kept_sizes, *reduced_sizes, length]}, kernel.schedule, counts)
+    if across_lanes and kept and (not step.reduced or max(kept) < min(step.reduced)):
+        launch.rows = Rows(1, counts[0], aligned_buffers(operands), kernel.cut_rows)
+    return launch
 
 
 def transpose_launch(machine: Machine, source: View, target: View) -> Launch | None:

@@ -12,7 +12,7 @@ from opruntime.ir import dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
 from opruntime.lowering.lowering import Lowering
-from opruntime.lowering.steps import FormulaStep, Launch
+from opruntime.lowering.steps import FormulaStep, Launch, Rows, aligned_buffers
 from opruntime.lowering.terms import Term, write_formula
 from opruntime.lowering.views import View, merge_axes
 
@@ -113,6 +113,15 @@ def multiply(
             kernel.schedule,
             (*counts, taps, depth, columns, a.strides[-1]),
             flops=2 * target.size * taps * depth,
+            rows=Rows(
+                *counts,
+                aligned=aligned_buffers(operands, [a, b.view])
+                if windows
+                else aligned_buffers([a, *operands], [b.view]),
+                cut=kernel.cut_rows,
+                tile_rows=tile.rows,
+                shared_bytes=taps * depth * columns * a.dtype.itemsize,
+            ),
         )
 
     r.produce(build, [a, b.view], target, term or Term("source", target.dtype))

@@ -47,7 +47,7 @@ def lower_region(
         placed[value], orders[value] = view, order
         taken.add(view.buffer)
     live = set(taken)
-    launches = form_chains(machine, _live_launches(r.steps, live), taken)
+    launches = form_chains(machine, _live_launches(r.steps, live), taken, bets.estimate)
     setup = _live_launches(r.setup, live)
     return Region({value: view for value, view in r.inputs.items() if view.buffer in live}, placed, launches, setup)
 

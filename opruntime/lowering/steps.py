@@ -16,6 +16,28 @@ from opruntime.lowering.views import Buffer, View, merge_axes
 _LONGEST_FORMULA = 200  # terms; compile time and register pressure grow with it
 
 
+@dataclass(frozen=True)
+class Rows:
+    """How a launch can be cut into blocks of whole rows, so that it may be part of a chain."""
+
+    groups: Dim
+    count: Dim
+    aligned: frozenset[Buffer]
+    """The buffers of which a block of rows touches only its own, contiguous share."""
+    cut: Callable[..., dict[str, Any]]
+    """(machine, groups, rows, block, *the launch's sizes) -> its schedule."""
+    tile_rows: int = 0
+    """For a product, which decides the groups: the rows in its tile."""
+    shared_bytes: Dim = 0
+    """What every block of a group reads in full."""
+
+
+def aligned_buffers(by_rows: Sequence[View], others: Sequence[View] = ()) -> frozenset[Buffer]:
+    """Given views whose leading axes are the rows, the buffers that are only ever seen whole and row-major."""
+    unaligned = {view.buffer for view in by_rows if not view.is_whole()} | {view.buffer for view in others}
+    return frozenset(view.buffer for view in by_rows) - unaligned
+
+
 @dataclass(eq=False)
 class Launch:
     """A kernel with its arguments: sizes, sequences of sizes, views as pointers, and routines as addresses.
@@ -33,6 +55,7 @@ class Launch:
     nodes: Sequence[Node] = ()
     overwritable: Sequence[tuple[View, View]] = ()
     """Pairs of a view that is read and one that is written which could share their memory."""
+    rows: Rows | None = None
     members: Sequence[Launch] = ()
     """For a chain: the launches that it runs."""
     private: dict[Buffer, Dim] = field(default_factory=dict)

@@ -1,7 +1,9 @@
-"""Local rewrites that make a plan cheaper. Each gives the value that replaces a node's one output, or None."""
+"""Local rewrites that make a plan cheaper. Each gives what replaces a node's outputs, or None."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from opruntime.ir import Builder, Node, Value
 from opruntime.kernels import geometry
@@ -17,10 +19,10 @@ def _idle_cast(b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
     return x if x.dtype == node.output.dtype and x.dtype.kind in "fiub" and x.dtype.itemsize != 1 else None
 
 
-def _idle_dropout(b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
+def _idle_dropout(b: Builder, node: Node, inputs: Sequence[Any]) -> tuple[Value, ...] | None:
     training = inputs[2] if len(inputs) > 2 else None
     is_off = training is None or (training.const is not None and not training.const.any())
-    return inputs[0] if is_off and len(node.outputs) == 1 else None
+    return (inputs[0], b.Expand(np.array(True), b.Shape(inputs[0])))[: len(node.outputs)] if is_off else None
 
 
 def _times_one(b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
@@ -60,7 +62,7 @@ def _padded_conv(b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
     return b.add_node(node.op, [pad.inputs[0], *inputs[1:]], merged, 1)[0]
 
 
-PEEPHOLES: dict[str, Callable[[Builder, Node, Sequence[Any]], Value | None]] = {
+PEEPHOLES: dict[str, Callable[[Builder, Node, Sequence[Any]], Any]] = {
     "Identity": _pass_on,
     "StopGradient": _pass_on,
     "Cast": _idle_cast,

@@ -43,7 +43,7 @@ class Simplifier:
             return inline(b, node.attrs["then_branch" if first.const.item() else "else_branch"], inputs[1:], self)  # type: ignore[arg-type]
         peephole = PEEPHOLES.get(node.op.name) if node.op.domain in ("", "opruntime") else None
         if peephole is not None and (replacement := peephole(b, node, inputs)) is not None:
-            return [replacement]
+            return list(as_tuple(replacement))
         outputs = b.add_node(node.op, inputs, node.attrs, len(node.outputs))
         added = b.nodes[-1]
         if (folded := self._fold(b, added)) is not None:

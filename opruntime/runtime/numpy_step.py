@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,14 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Builder, Node, TensorType, Value, dims
 from opruntime.ir.builder import KERNEL_FAULTS
+from opruntime.ir.dims import Atom
 from opruntime.ir.inference import SMALL
 from opruntime.ir.registry import keywords
 from opruntime.ir.types import STRING
 from opruntime.runtime.context import Timing, Watch
 from opruntime.runtime.sizes import Checkpoint, PerSizes, Sizes, symbols_in
+
+_MOST_REMEMBERED_BYTES = 1 << 20
 
 NOTHING = 0
 """The slot that holds None, for inputs that are left out."""
@@ -51,6 +54,28 @@ class NumpyStep:
         if watch.shapes is not None:
             watch.shapes.update((value.name, y.shape) for value, y in zip(self.node.outputs, outputs) if value.has_rank)
         watch.check_deadline()
+
+
+class RememberedStep:
+    """A step whose results depend only on some sizes. It keeps its last ones, if they are small."""
+
+    def __init__(self, step: NumpyStep, symbols: Iterable[Atom]) -> None:
+        self._step, self._symbols = step, tuple(symbols)
+        self.reads, self.writes = step.reads, step.writes
+        self._last: tuple[list[int] | None, list[np.ndarray]] = (None, [])
+
+    def __call__(self, values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
+        key, (last_key, results) = [sizes.get(symbol, -1) for symbol in self._symbols], self._last
+        if key != last_key:
+            self._step(values, sizes, watch)
+            results = [values[slot].view() for slot in self.writes]
+            if sum(result.nbytes for result in results) > _MOST_REMEMBERED_BYTES or -1 in key:
+                return
+            for result in results:
+                result.flags.writeable = False
+            self._last = key, results
+        for slot, result in zip(self.writes, results):
+            values[slot] = result
 
 
 class SizesStep:

@@ -38,6 +38,20 @@ def is_formula(value: Value) -> bool:
     return value.producer is not None and value.contents is not None and value.const is None
 
 
+def decided_by_sizes(nodes: Sequence[Node]) -> dict[Value, set[Atom]]:
+    """The tensors, such as positions and causal masks, that depend on no input's data, with the symbols that they do."""
+    decided: dict[Value, set[Atom]] = {}
+    for node in nodes:
+        computed = [value for value in node.operands if not value.is_constant]
+        if all(map(is_formula, node.outputs)):
+            decided.update((value, symbols_of(value)) for value in node.outputs)
+        elif (
+            all(value in decided for value in computed) and not node.is_random and all(v.has_rank for v in node.outputs)
+        ):
+            decided.update(dict.fromkeys(node.outputs, set().union(*(decided[value] for value in computed))))
+    return decided
+
+
 def find_definers(nodes: Sequence[Node], known: Collection[Atom]) -> dict[Atom, Node]:
     """For each symbol beyond the known ones, the node whose result first shows its value."""
     definers: dict[Atom, Node] = {}

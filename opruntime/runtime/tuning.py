@@ -15,17 +15,18 @@ from opruntime.lowering.region import Region, lower_region
 from opruntime.lowering.registry import NotLowerableError, can_lower, rule_for
 from opruntime.runtime.context import PlanDoesNotApplyError
 from opruntime.runtime.native_step import NativeStep
-from opruntime.runtime.numpy_step import NumpyStep, SizesStep
+from opruntime.runtime.numpy_step import NumpyStep, RememberedStep, SizesStep
 from opruntime.runtime.plan import Plan, Step
 from opruntime.runtime.planner import KernelMaker, Problem, Simplified, Slots, check_static_sizes, simplify
 from opruntime.runtime.sizes import Checkpoint, symbols_in
-from opruntime.runtime.stages import Stage, cut_into_stages, find_definers, is_formula
+from opruntime.runtime.stages import Stage, cut_into_stages, decided_by_sizes, find_definers, is_formula
 
 Shape = tuple[int, ...]
 
 SMALLEST_REGION = 1024
 """Elements in a region's largest tensor below which a few NumPy calls are as quick, and need no compiling."""
 _FEW_NODES = 8
+_COUNTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
 _EXPANDED_DTYPES = (FLOAT32, FLOAT64, np.dtype(np.int8), np.dtype(np.uint8))
 
 
@@ -40,6 +41,9 @@ def tuned_plan(
     bets = Assumptions()
 
     def learn(old: Value, new: Value) -> None:
+        if new.has_rank and new.producer is not None and new.producer.op.name in _COUNTING:
+            given = symbols_in(size for value in new.producer.operands if value.has_rank for size in value.dims)
+            bets.volatile |= symbols_in(new.dims) - given
         for size, example in zip(new.dims, examples[old.name]) if new.has_rank and old.name in examples else ():
             if (symbol := dims.as_symbol(size)) is not None:
                 bets.examples.setdefault(symbol, example)
@@ -143,7 +147,7 @@ def _assemble(
             raise PlanDoesNotApplyError
 
     entry, steps = checkpoint(graph.inputs), list[Step]()
-    ready: set[Value] = set()
+    ready, from_sizes = set[Value](), decided_by_sizes(graph.nodes)
 
     def provide(values: Any) -> None:
         """Shape vectors are worked out from the sizes, when something first reads them."""
@@ -165,7 +169,8 @@ def _assemble(
             step.checkpoint = checkpoint(part.outputs)
             require_known(step.checkpoint.needs)
             ready.update(part.outputs)
-            steps.append(step)
+            symbols = from_sizes.get(part.output)
+            steps.append(step if symbols is None or step.checkpoint.binds else RememberedStep(step, symbols))
     provide(graph.outputs)
 
     guards = collections.defaultdict(list)
