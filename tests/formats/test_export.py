@@ -6,7 +6,7 @@ import pytest
 
 import opruntime
 from opruntime.ir import Attribute, Parameter, Schema, registry
-from tests.formats.models import case_feeds, floats, node_cases, parse, run
+from tests.formats.models import case_feeds, floats, node_cases, one_node, parse, run
 from tests.support import assert_close, make_graph, normal, run_graph, run_onnxruntime
 
 
@@ -167,3 +167,13 @@ def test_saving_where_no_file_can_be(tmp_path):
     for path in (tmp_path / "absent" / "m.onnx", tmp_path):
         with pytest.raises(opruntime.Error, match="cannot be written"):
             opruntime.save(_weighted(1), path)
+
+
+def test_deprecated_tree_ensembles_keep_their_last_opset():
+    attributes = {f"{group}_{field}": [0] for group in ("nodes", "target") for field in ("treeids", "nodeids")}
+    attributes |= {f"nodes_{field}": [0] for field in ("featureids", "truenodeids", "falsenodeids")}
+    attributes |= {"nodes_modes": ["LEAF"], "nodes_values": [0.0], "target_ids": [0], "target_weights": [2.0]}
+    model, feeds = one_node("ai.onnx.ml.TreeEnsembleRegressor", 1, [floats([1])], {**attributes, "n_targets": 1})
+    again = exported(opruntime.load(model))
+    assert opset_of(again, "ai.onnx.ml") == 3
+    assert run_onnxruntime(again, feeds)[0] == 2
