@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,14 +27,30 @@ class UnknownRankError(Error):
 class Value(Arithmetic):
     """A graph input, a constant or a node's output."""
 
-    __slots__ = ("builder", "contents", "is_constant", "is_weight", "name", "name_is_final", "producer", "type")
+    __slots__ = ("_contents", "builder", "is_constant", "is_weight", "name", "name_is_final", "producer", "type")
 
     def __init__(self, builder: Builder, name: str, type_: Type, contents: np.ndarray | None = None) -> None:
         self.builder, self.name, self.type = builder, name, type_
-        self.contents = contents
-        """A constant's data, or what is known of a small tensor: for a shape vector, an object array of sizes."""
+        self._contents: Any = contents
         self.producer: Node | None = None
         self.is_constant = self.is_weight = self.name_is_final = False
+
+    @property
+    def contents(self) -> np.ndarray | None:
+        """A constant's data, or what is known of a small tensor: for a shape vector, an object array of sizes."""
+        contents = self._contents
+        if callable(contents):
+            contents = self._contents = contents()
+        return contents
+
+    @contents.setter
+    def contents(self, contents: np.ndarray | Callable[[], np.ndarray] | None) -> None:
+        """A function stands for data that a session holds in another layout, and is called if the data is needed."""
+        self._contents = contents
+
+    @property
+    def contents_in_memory(self) -> np.ndarray | None:
+        return self._contents if isinstance(self._contents, np.ndarray) else None
 
     @property
     def tensor_type(self) -> TensorType:
@@ -97,6 +113,8 @@ class Node:
     name: str = ""
     outputs: tuple[Value, ...] = ()
     is_gradient: bool = False
+    origin: Node | None = None
+    """In a plan: the user's node that this one stands for or is a part of, which messages name."""
 
     def input(self, position: int) -> Value | None:
         """An optional input, or None where it was left out."""
@@ -125,6 +143,8 @@ class Node:
     @property
     def label(self) -> str:
         """How messages name the node."""
+        if self.origin is not None:
+            return self.origin.label + (f", in its {self.op.name}" if self.op is not self.origin.op else "")
         if self.name:
             return f"node {self.name!r} ({self.op.name})"
         return f"the {self.op.name} node of {self.output.name!r}" if self.outputs else self.op.name
@@ -188,6 +208,12 @@ class Graph:
 
     def __str__(self) -> str:
         return text.graph_text(self)
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        """How a notebook shows the graph."""
+        from opruntime.ir import dot
+
+        return dot.notebook_views(self)
 
     def __repr__(self) -> str:
         inputs, outputs = [v.name for v in self.inputs if v.name not in self.defaults], [v.name for v in self.outputs]

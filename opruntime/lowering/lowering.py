@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from opruntime.lowering.views import Buffer, View, magnitude
 
 _HEAVIEST_PENDING = 64  # terms; a longer chain is cut, which bounds both formulas and recursion
 _DEEPEST_RECOMPUTATION = 12
+_RECENT = 3  # steps that a reduction tries to join besides the one that makes its input
 
 
 class Lowering:
@@ -43,14 +45,26 @@ class Lowering:
             for value in dict.fromkeys(node.operands):
                 self.users[value].append(node)
         self._node: Node = nodes[0]
-        self._unattributed: list[Node] = []
+        self._credited: list[Node] = []
+        """The nodes whose work the next step does, for profiles."""
+        self._fused: dict[Value, list[Node]] = {}
         self._recomputing = 0
 
     def lower(self, node: Node) -> None:
         rule = rule_for(node)
         assert rule is not None
-        self._node = node
+        self._node, self._credited = node, [node]
         self.tensors.update(zip(node.outputs, as_tuple(rule.lower(self, node))))
+        self._fused[node.output] = self._credited
+
+    @contextlib.contextmanager
+    def on_behalf_of(self, value: Value) -> Iterator[None]:
+        """Count the steps made meanwhile as the work of the value's own nodes."""
+        assert value.producer is not None
+        outer = self._node, self._credited
+        self._node, self._credited = value.producer, self._fused.get(value, [value.producer])
+        yield
+        self._node, self._credited = outer
 
     # Sizes
 
@@ -75,9 +89,8 @@ class Lowering:
             else:
                 tensor = self.inputs[value] = self.allocate(value.dtype, value.dims, self.input_order(value))
         elif isinstance(tensor, Pending):
-            user, self._node = self._node, value.producer or self._node
-            tensor = self.compute(tensor)
-            self._node = user
+            with self.on_behalf_of(value):
+                tensor = self.compute(tensor)
         self.tensors[value] = tensor
         return tensor
 
@@ -90,8 +103,11 @@ class Lowering:
             assert value.producer is not None
             users = [user for user in self.users[value] if user.is_gradient == value.producer.is_gradient]
             if users == [self._node] and value not in self.outputs:
-                self._unattributed.append(value.producer)
+                self._credited[:0] = self._fused[value]
                 return tensor.term
+        if isinstance(tensor, Pending) and not same_space and _is_quicker_repeated(tensor.term):
+            self._credited[:0] = self._fused[value]
+            return tensor.term.replace_loads(lambda view: load(self.stretch(view, sizes)))
         return load(self.stretch(self.view(value), sizes))
 
     def _recompute(self, value: Value) -> Term | None:
@@ -141,6 +157,8 @@ class Lowering:
         return View(buffer, 0, (), ()).restride(array.shape, [stride // array.itemsize for stride in array.strides])
 
     def number(self, value: Any, dtype: np.dtype, sizes: Sequence[Dim]) -> Term:
+        if isinstance(value, View):
+            return load(self.stretch(value, sizes))
         if isinstance(value, dims.Size):
             return size_term(value, dtype)
         return load(self.stretch(self.constant(np.array(value, dtype)), sizes))
@@ -154,7 +172,9 @@ class Lowering:
     def filled(self, value: Any, dtype: np.dtype, count: Dim) -> View:
         """A row of one number, such as the zeros that stand in for padding."""
         key = ("filled", value, dtype, count)
-        if key not in self.memo:
+        if key not in self.memo and isinstance(value, View):
+            self.memo[key] = self.dense(self.stretch(value, [count]))
+        elif key not in self.memo:
             self.memo[key] = self.table(dtype, [count], np.full, count, value, dtype)
         return self.memo[key]
 
@@ -185,8 +205,7 @@ class Lowering:
         self.add(step, [target])
 
     def _attribute(self, step: Step) -> None:
-        step.nodes.update(dict.fromkeys([*self._unattributed, self._node]))
-        self._unattributed.clear()
+        step.nodes.update(dict.fromkeys(self._credited))
 
     def compute(self, pending: Pending, target: View | None = None, reduced: Collection[int] = ()) -> View:
         """Store a term: in the step that makes its last input where that is possible, else in a step of its own.
@@ -203,10 +222,13 @@ class Lowering:
         loads = term.loads
         writers = [view.buffer.writer for view in loads if view.buffer.writer is not None]
         last = max(writers, key=lambda step: step.position, default=None)
-        if isinstance(last, FormulaStep) and last.is_gradient == self._node.is_gradient:
-            if (stored := last.join(term, place)) is not None:
-                self._attribute(last)
-                return stored.restride(own_sizes, stored.strides)
+        # Reductions of one tensor, such as its minimum and its maximum, share a pass.
+        recent = self.steps[0 if last is None else last.position + 1 :][-_RECENT:] if term.op in REDUCTIONS else []
+        for step in (last, *recent):
+            if isinstance(step, FormulaStep) and step.is_gradient == self._node.is_gradient:
+                if (stored := step.join(term, place)) is not None:
+                    self._attribute(step)
+                    return stored.restride(own_sizes, stored.strides)
         lead = max(loads, key=_lead_rank, default=None)
         stored = place(lead)
         if term.op != "load" or not self._transposed(term.payload, stored):
@@ -261,6 +283,12 @@ class Lowering:
         if not axes:
             return self.compute(pending, target)
         return self.compute(Pending(Term(op, pending.term.dtype, (pending.term,)), pending.dims), target, axes)
+
+
+def _is_quicker_repeated(term: Term) -> bool:
+    """Whether a broadcast term, such as the product of two scales, is too slight for a step that would break a fusion."""
+    is_slight = term.op in ("multiply", "cast") and all(argument.op == "load" for argument in term.arguments)
+    return is_slight and not all(view.buffer.is_constant for view in term.loads)
 
 
 def _lead_rank(view: View) -> tuple[int, int]:

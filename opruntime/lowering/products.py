@@ -40,7 +40,9 @@ def pack(r: Lowering, b: View, batch_rank: int, tile: Tile | None = None) -> Pac
         if b.dims[-1] == tile.width and source.strides[batch_rank:] == target.strides[batch_rank:]:
             target = source
         else:
-            r.launch(_pack_launch(r, source, target, batch_rank, b.dims[-1]), [target])
+            launch = _pack_launch(r, source, target, batch_rank, b.dims[-1])
+            launch.packs = b, target, batch_rank
+            r.launch(launch, [target])
         r.memo[key] = Packed(target, tile, batch_rank)
     return r.memo[key]
 
@@ -68,12 +70,18 @@ def _pack_launch(r: Lowering, source: View, target: View, panel_axis: int, colum
 
 
 def multiply(
-    r: Lowering, a: View, b: Packed, target: View, windows: Sequence[Window] = (), term: Term | None = None
+    r: Lowering,
+    a: View,
+    b: Packed,
+    target: View,
+    windows: Sequence[Window] = (),
+    term: Term | None = None,
+    padding: View | int = 0,
 ) -> None:
     """target[batch..., rows..., columns] = a[batch..., rows..., taps..., depth] . b
 
-    With `windows`, the last row axes and the tap axes slide over an image, and `a` may reach outside it. `term` is
-    what to store, if not the sums themselves.
+    With `windows`, the last row axes and the tap axes slide over an image, and `a` may reach outside it, where it
+    reads `padding`. `term` is what to store, if not the sums themselves.
     """
     batch_axes, row_axes = range(b.batch_rank), range(b.batch_rank, target.rank - 1)
     tap_axes, tile = range(target.rank - 1, a.rank - 1), b.tile
@@ -81,8 +89,9 @@ def multiply(
     r.require_same(a.dims[target.rank - 1 :], b.view.dims[b.batch_rank + 1 : -1])
     r.require_same(a.dims[: target.rank - 1], target.dims[:-1])
     arguments: dict[str, Any] = {"a": a, "b": b.view, "tile": tile, "a_step": a.strides[-1]}
+    borders = [r.filled(padding, a.dtype, depth)] if windows else []
     if windows:
-        arguments["zeros"] = r.filled(0, a.dtype, depth)
+        arguments["zeros"] = borders[0]
         for name in ("stride", "dilation", "begin", "length"):
             arguments[f"{name}s"] = [getattr(window, name) for window in windows]
 
@@ -112,7 +121,7 @@ def multiply(
             {**arguments, **bound, "depth": depth, "columns": columns},
             kernel.schedule,
             (*counts, taps, depth, columns, a.strides[-1]),
-            flops=2 * target.size * taps * depth,
+            flops=2 * target.size * taps * depth * tile.products_per_element,
             rows=Rows(
                 *counts,
                 aligned=aligned_buffers(operands, [a, b.view])
@@ -124,4 +133,4 @@ def multiply(
             ),
         )
 
-    r.produce(build, [a, b.view], target, term or Term("source", target.dtype))
+    r.produce(build, [a, b.view, *borders], target, term or Term("source", target.dtype))

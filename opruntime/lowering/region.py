@@ -43,7 +43,8 @@ def lower_region(
         if not view.is_whole(order) or view.buffer.writer is None or view.buffer in taken:
             own = r.allocate(view.dtype, view.dims, order)
             own.buffer.may_be_constant = False
-            view = r.copy(view, own)
+            with r.on_behalf_of(value):
+                view = r.copy(view, own)
         placed[value], orders[value] = view, order
         taken.add(view.buffer)
     live = set(taken)

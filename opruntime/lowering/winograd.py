@@ -20,6 +20,7 @@ _STREAMED_WEIGHT = 17  # bringing in a vector of weights from memory; the produc
 _TRANSFORMED_CELL = 14  # writing or reading one vector of a transformed patch
 _TRANSFORMED_WEIGHT = 30  # transforming one vector of weights that change from run to run
 _WORTH_IT = 0.8
+_MOST_WEIGHT_BYTES = 20 << 20  # for one layer; transformed weights are up to four times as large, and are kept
 
 
 def choose_patch(r: Lowering, x: View, w: View, windows: Sequence[Window], pixels: Sequence[int]) -> int | None:
@@ -34,6 +35,8 @@ def choose_patch(r: Lowering, x: View, w: View, windows: Sequence[Window], pixel
     for side in (2, 4):
         cells, patches = (side + 2) ** 2, batch * dims.ceil_divide(height, side) * dims.ceil_divide(width, side)
         products = max(patches, _STREAMED_WEIGHT) + (0 if w.buffer.is_constant else _TRANSFORMED_WEIGHT)
+        if w.buffer.is_constant and cells * inputs * outputs * FLOAT32.itemsize > _MOST_WEIGHT_BYTES:
+            continue
         moved = dims.ceil_divide(inputs, lanes) + dims.ceil_divide(outputs, lanes)
         costs[side] = cells * (vectors * products + patches * moved * _TRANSFORMED_CELL)
     return min(costs, key=costs.__getitem__)

@@ -22,6 +22,7 @@ from opruntime.runtime import table
 from opruntime.runtime.context import PlanDoesNotApplyError, Settings, Timing, Watch
 from opruntime.runtime.sizes import PerSizes, Sizes, symbols_in
 from opruntime.runtime.table import Bound, Table
+from opruntime.runtime.weights import Holders, allocate_constants, run_setup
 
 _CANARY = 0xFF  # as a float it is NaN, so reading it shows too
 
@@ -34,6 +35,7 @@ class NativeStep:
         machine: Machine,
         settings: Settings,
         estimate: Callable[[Dim], int],
+        holders: Holders,
     ) -> None:
         self._settings, self._machine, self._estimate = settings, machine, estimate
         self._threads = min(settings.threads, MOST_THREADS)
@@ -42,7 +44,7 @@ class NativeStep:
         self._outputs = [(slots[value], view.dtype, _axis_order(view)) for value, view in region.outputs.items()]
         self._output_shapes = [[view.dims[axis] for axis in view.order] for view in region.outputs.values()]
         self.reads, self.writes = [slot for slot, _ in self._inputs], [slot for slot, _, _ in self._outputs]
-        self._set_up(region)
+        self._set_up(region, holders)
         views = [*region.inputs.values(), *region.outputs.values()]
         bases = {view.buffer: index for index, view in enumerate(views, FIRST_ARRAY)}
         self._bases = ctypes.c_int64 * (FIRST_ARRAY + len(views))
@@ -51,19 +53,15 @@ class NativeStep:
         self.needs = self._table.symbols | symbols_in(size for view in views for size in view.dims)
         self._bound = PerSizes(self.needs, self._bind)
 
-    def _set_up(self, region: Region) -> None:
-        """Fill the constant buffers. They lie in the order of their use, so that prefetching runs on into the next."""
-        read = (view.buffer for launch in region.launches for view in launch.reads)
-        kept = [buffer for buffer in dict.fromkeys(read) if buffer.is_constant and buffer.data is None]
-        sizes = [-(-self._estimate(buffer.nbytes) // CACHE_LINE) * CACHE_LINE for buffer in kept]
-        block = memory.permanent(sum(sizes))
-        for buffer, start, size in zip(kept, itertools.accumulate(sizes, initial=0), sizes):
-            buffer.data = block[start : start + size].view(buffer.dtype)
-        if region.setup:
-            setup = Table(region.setup, {}, self._machine, self._threads, self._estimate)
-            bound = setup.bind({})
-            workspace = memory.permanent(bound.workspace_bytes)
-            self._launch(bound, (ctypes.c_int64 * FIRST_ARRAY)(0, 0, workspace.ctypes.data), bound.start, bound.stop)
+    def _set_up(self, region: Region, holders: Holders) -> None:
+        allocate_constants(region)
+        setup = Table(region.setup, {}, self._machine, self._threads, self._estimate)
+        bound, records = setup.bind({}), setup.records
+        del setup  # it keeps every weight alive
+        workspace = memory.permanent(bound.workspace_bytes)
+        bases = (ctypes.c_int64 * FIRST_ARRAY)(0, 0, workspace.ctypes.data)
+        starts = [bound.start + 8 * word for word in records]
+        run_setup(region, lambda index: self._launch(bound, bases, *starts[index : index + 2]), holders)
 
     def _bind(self, sizes: Sizes) -> tuple[Bound, list[tuple[int, ...]]]:
         shapes = [tuple(dims.evaluate(size, sizes) for size in shape) for shape in self._output_shapes]

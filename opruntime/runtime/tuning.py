@@ -10,9 +10,10 @@ from opruntime.codegen.machine import Machine
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.assumptions import Assumptions
 from opruntime.ir.dims import Atom, Dim
-from opruntime.ir.types import FLOAT32, FLOAT64
+from opruntime.ir.types import FLOAT16, FLOAT32, FLOAT64
 from opruntime.lowering.region import Region, lower_region
 from opruntime.lowering.registry import NotLowerableError, can_lower, rule_for
+from opruntime.passes.narrow_types import NarrowTypeSimplifier
 from opruntime.runtime.context import PlanDoesNotApplyError
 from opruntime.runtime.native_step import NativeStep
 from opruntime.runtime.numpy_step import NumpyStep, RememberedStep, SizesStep
@@ -20,6 +21,7 @@ from opruntime.runtime.plan import Plan, Step
 from opruntime.runtime.planner import KernelMaker, Problem, Simplified, Slots, check_static_sizes, simplify
 from opruntime.runtime.sizes import Checkpoint, symbols_in
 from opruntime.runtime.stages import Stage, cut_into_stages, decided_by_sizes, find_definers, is_formula
+from opruntime.runtime.weights import Holders
 
 Shape = tuple[int, ...]
 
@@ -49,7 +51,8 @@ def tuned_plan(
                 bets.examples.setdefault(symbol, example)
 
     with bets.active():
-        graph = simplify(problem, _input_dims(problem, ranks, examples, bets), _expands, learn)
+        simplifier = NarrowTypeSimplifier(_expands, _widens)
+        graph = simplify(problem, _input_dims(problem, ranks, examples, bets), simplifier, learn)
         known = symbols_in(size for value in graph.inputs if value.has_rank for size in value.dims)
         definers = find_definers(graph.nodes, known)
         # A bet on a size that only a run can tell keeps the node that tells it.
@@ -98,6 +101,19 @@ def _expands(node: Node, inputs: Any) -> bool:
     """A composite's parts fuse with their neighbours, where generated code has their dtype."""
     first = node.operands[0] if node.operands else None
     return rule_for(node) is None and first is not None and first.has_rank and first.dtype in _EXPANDED_DTYPES
+
+
+def _widens(node: Node, inputs: Any) -> np.dtype | None:
+    """The narrow dtype of a node that generated code can compute only in float32."""
+    if not node.operands or not all(value.has_rank for value in (*node.operands, *node.outputs)):
+        return None
+    dtype, rule = node.operands[0].dtype, rule_for(node)
+    if node.op.name == "MaxPool" and dtype.itemsize == 1:
+        return dtype
+    if dtype != FLOAT16 or node.op.quantised or node.is_random:
+        return None
+    is_generated = node.op.expand is not None if rule is None else FLOAT32 in rule.dtypes and dtype not in rule.dtypes
+    return dtype if is_generated else None
 
 
 def _lower(
@@ -157,10 +173,11 @@ def _assemble(
                 require_known(symbols_in(value.items))
                 steps.append(SizesStep(value, slots[value]))
 
+    holders = Holders([*problem.graph.constants, *(value for node in graph.nodes for value in node.operands)])
     for part in parts:
         if isinstance(part, Region):
             provide(part.inputs)
-            native = NativeStep(part, slots, machine, problem.settings, bets.estimate)
+            native = NativeStep(part, slots, machine, problem.settings, bets.estimate, holders)
             require_known(native.needs)
             steps.append(native)
         elif not all(map(is_formula, part.outputs)):
