@@ -20,10 +20,11 @@ import numpy as np
 from opruntime.codegen.machine import Machine
 
 BOOL, U8, I32, I64, F32, F64 = map(np.dtype, (np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64))
+F16 = np.dtype(np.float16)
 
 
 def type_text(dtype: np.dtype, lanes: int = 0) -> str:
-    scalar = "i1" if dtype == BOOL else {F32: "float", F64: "double"}.get(dtype, f"i{dtype.itemsize * 8}")
+    scalar = "i1" if dtype == BOOL else {F16: "half", F32: "float", F64: "double"}.get(dtype, f"i{dtype.itemsize * 8}")
     return f"<{lanes} x {scalar}>" if lanes else scalar
 
 
@@ -92,6 +93,8 @@ class Expr:
             return self.differs(0)
         if type_text(source) == type_text(dtype):
             return Expr(self.k, self.ref, dtype, self.lanes)
+        if F16 in (source, dtype) and F32 not in (source, dtype):
+            return self.to(F32).to(dtype)
         if source.kind == "f" and dtype.kind != "f" and dtype.itemsize < 4:
             return self.to(I32).to(dtype)
         if source.kind == "f":

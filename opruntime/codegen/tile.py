@@ -32,6 +32,10 @@ class Tile(Routine):
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def products_per_element(self) -> int:
+        return 1
+
     def emit(self, k: Function) -> None:
         for rows in range(self.rows, 0, -1):
             with k.when(k.parameters[0].equals(rows)):

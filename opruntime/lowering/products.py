@@ -77,11 +77,13 @@ def multiply(
     windows: Sequence[Window] = (),
     term: Term | None = None,
     padding: View | int = 0,
+    rows_outermost: bool = False,
 ) -> None:
     """target[batch..., rows..., columns] = a[batch..., rows..., taps..., depth] . b
 
     With `windows`, the last row axes and the tap axes slide over an image, and `a` may reach outside it, where it
-    reads `padding`. `term` is what to store, if not the sums themselves.
+    reads `padding`. `term` is what to store, if not the sums themselves. `rows_outermost` says that in `a` and the
+    target the batch lies inside the rows, so that a block of rows is contiguous across the whole batch.
     """
     batch_axes, row_axes = range(b.batch_rank), range(b.batch_rank, target.rank - 1)
     tap_axes, tile = range(target.rank - 1, a.rank - 1), b.tile
@@ -116,21 +118,18 @@ def multiply(
         formula, bound = write_formula(step.stores, [*batch, *results, target.rank - 1])
         kernel = Product(tile, formula, len(batch), len(rows), len(tapped), len(results), bool(windows))
         counts = [dims.product(arguments[f"{name}_shape"]) for name in ("batch", "row")]
+        aligned = aligned_buffers(operands, [a, b.view]) if windows else aligned_buffers([a, *operands], [b.view])
+        by_rows = Rows(*counts, aligned, kernel.cut_rows, tile.rows, taps * depth * columns * a.dtype.itemsize)
+        if rows_outermost:
+            buffers = frozenset({a.buffer, target.buffer})
+            by_rows = Rows(1, counts[1], buffers, kernel.cut_rows, tile.rows, b.view.buffer.nbytes)
         return Launch(
             kernel,
             {**arguments, **bound, "depth": depth, "columns": columns},
             kernel.schedule,
             (*counts, taps, depth, columns, a.strides[-1]),
             flops=2 * target.size * taps * depth * tile.products_per_element,
-            rows=Rows(
-                *counts,
-                aligned=aligned_buffers(operands, [a, b.view])
-                if windows
-                else aligned_buffers([a, *operands], [b.view]),
-                cut=kernel.cut_rows,
-                tile_rows=tile.rows,
-                shared_bytes=taps * depth * columns * a.dtype.itemsize,
-            ),
+            rows=by_rows,
         )
 
     r.produce(build, [a, b.view, *borders], target, term or Term("source", target.dtype))

@@ -13,9 +13,10 @@ from opruntime.ir.assumptions import Assumptions
 from opruntime.ir.registry import OWN_DOMAIN
 from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
 
+FLOAT16 = np.dtype(np.float16)
 FLOATS = frozenset({FLOAT32, FLOAT64})
 NUMBERS = FLOATS | {np.dtype(name) for name in ("int8", "uint8", "int16", "int32", "int64")}
-ELEMENTS = NUMBERS | {BOOL}
+ELEMENTS = NUMBERS | {BOOL, FLOAT16}
 _MOST_AXES = 12
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -37,6 +38,8 @@ class Rule:
     accepts: Callable[[Node], bool] | None
     kind: str
     """One of: view, which computes nothing; elementwise, which gives a Pending; reduction; kernel."""
+    expands: Callable[[Node], bool] | None = None
+    """Which nodes of a composite operator are better off in parts all the same."""
 
     def data(self, node: Node) -> list[Value]:
         return [value for value in node.inputs[: self.data_inputs] if value is not None]
@@ -51,11 +54,12 @@ def lowers(
     data_inputs: int | None = None,
     accepts: Callable[[Node], bool] | None = None,
     kind: str = "kernel",
+    expands: Callable[[Node], bool] | None = None,
 ) -> Callable[[F], F]:
     """Register a rule. It sees only nodes whose data inputs and outputs have these dtypes, known sizes and no zeros."""
 
     def register(function: F) -> F:
-        _rules.update(dict.fromkeys(names, Rule(function, dtypes, data_inputs, accepts, kind)))
+        _rules.update(dict.fromkeys(names, Rule(function, dtypes, data_inputs, accepts, kind, expands)))
         return function
 
     return register

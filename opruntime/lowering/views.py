@@ -47,6 +47,8 @@ class View:
     offset: Dim
     dims: tuple[Dim, ...]
     strides: tuple[Dim, ...]
+    read_as: np.dtype | None = None
+    """The dtype of the view's elements, if it is wider than the buffer's."""
 
     @classmethod
     def dense(cls, buffer: Buffer, sizes: Sequence[Dim], order: Sequence[int] | None = None) -> View:
@@ -59,7 +61,7 @@ class View:
 
     @property
     def dtype(self) -> np.dtype:
-        return self.buffer.dtype
+        return self.buffer.dtype if self.read_as is None else self.read_as
 
     @property
     def rank(self) -> int:
@@ -88,19 +90,33 @@ class View:
 
     def is_whole(self, order: Sequence[int] | None = None) -> bool:
         """Whether this is all of its buffer, laid out densely in that order."""
-        return self.size == self.buffer.size and self == View.dense(self.buffer, self.dims, order)
+        dense = View.dense(self.buffer, self.dims, order)
+        return self.size * self.dtype.itemsize == self.buffer.nbytes and (self.offset, self.strides) == (
+            0,
+            dense.strides,
+        )
 
     def is_unit(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.dims[axis] == 1
 
     def restride(self, sizes: Iterable[Dim], strides: Iterable[Dim], shift: Dim = 0) -> View:
         sizes = tuple(sizes)
-        return View(self.buffer, self.offset + shift, sizes, tuple(0 if n == 1 else s for n, s in zip(sizes, strides)))
+        strides = tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides))
+        return View(self.buffer, self.offset + shift, sizes, strides, self.read_as)
 
     def permute(self, axes: Iterable[int]) -> View:
         """The listed axes in that order. An axis that is left out stays at its first position."""
         axes = list(axes)
-        return View(self.buffer, self.offset, tuple(self.dims[a] for a in axes), tuple(self.strides[a] for a in axes))
+        return self.restride([self.dims[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def reinterpret(self, dtype: np.dtype) -> View | None:
+        """Neighbours along the last axis read as one element of a wider dtype, if they are sure to line up."""
+        ratio = dtype.itemsize // self.dtype.itemsize
+        scaled: list[Any] = [dims.exact_quotient(n, ratio) for n in (self.offset, self.dims[-1], *self.strides[:-1])]
+        if self.strides[-1] != 1 or None in scaled:
+            return None
+        offset, count, *strides = scaled
+        return View(self.buffer, offset, (), (), dtype).restride([*self.dims[:-1], count], [*strides, 1])
 
     def move_axis(self, source: int, target: int) -> View:
         axes = list(range(self.rank))

@@ -44,11 +44,11 @@ KernelMaker = Callable[[Node, Settings], Callable[..., Any]]
 def simplify(
     problem: Problem,
     input_dims: Sequence[Sequence[Dim] | None],
-    expands: Callable[[Node, Any], bool],
+    simplifier: Simplifier,
     on_copy: Callable[[Value, Value], None] | None = None,
 ) -> Simplified:
     """The problem as a graph of its own, inferred afresh from these input sizes."""
-    b, simplifier = Builder(), Simplifier(expands)
+    b = Builder()
     b.reserve(problem.graph.values)
     copies = {value: b.constant(data, value.name) for value, data in problem.constants.items()}
     for value, sizes in zip(problem.inputs, input_dims):
@@ -93,7 +93,7 @@ def plain_plan(problem: Problem, kernel_for: KernelMaker) -> Plan:
     def open_dims(value: Value) -> list[Dim] | None:
         return [n if isinstance(n, int) else dims.unknown() for n in value.dims] if value.has_rank else None
 
-    graph = simplify(problem, list(map(open_dims, problem.inputs)), lambda node, inputs: False)
+    graph = simplify(problem, list(map(open_dims, problem.inputs)), Simplifier(lambda node, inputs: False))
     nodes, slots = needed_nodes(graph.nodes, graph.outputs), Slots(graph.inputs)
     check_static_sizes(nodes)
     steps = [NumpyStep(node, kernel_for(node, problem.settings), slots) for node in nodes]

@@ -10,9 +10,9 @@ from opruntime.codegen.machine import Machine
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.assumptions import Assumptions
 from opruntime.ir.dims import Atom, Dim
-from opruntime.ir.types import FLOAT16, FLOAT32, FLOAT64
+from opruntime.ir.types import FLOAT32, FLOAT64
 from opruntime.lowering.region import Region, lower_region
-from opruntime.lowering.registry import NotLowerableError, can_lower, rule_for
+from opruntime.lowering.registry import FLOAT16, NotLowerableError, can_lower, rule_for
 from opruntime.passes.narrow_types import NarrowTypeSimplifier
 from opruntime.runtime.context import PlanDoesNotApplyError
 from opruntime.runtime.native_step import NativeStep
@@ -99,8 +99,10 @@ def _input_dims(
 
 def _expands(node: Node, inputs: Any) -> bool:
     """A composite's parts fuse with their neighbours, where generated code has their dtype."""
-    first = node.operands[0] if node.operands else None
-    return rule_for(node) is None and first is not None and first.has_rank and first.dtype in _EXPANDED_DTYPES
+    first, rule = node.operands[0] if node.operands else None, rule_for(node)
+    if first is None or not first.has_rank or first.dtype not in _EXPANDED_DTYPES:
+        return False
+    return rule is None or (rule.expands is not None and rule.expands(node))
 
 
 def _widens(node: Node, inputs: Any) -> np.dtype | None:

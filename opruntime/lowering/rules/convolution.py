@@ -37,14 +37,17 @@ def _with_bias(r: Lowering, target: View, bias: View | None) -> Term:
     return source if bias is None else apply("add", source, load(r.stretch(bias, target.dims)))
 
 
-def convolve(
-    r: Lowering, x: View, w: View, bias: View | None, windows: Sequence[Window], target: View, tile: Tile | None = None
-) -> None:
+def _require_fit(r: Lowering, x: View, w: View, windows: Sequence[Window], batch: Dim) -> None:
+    groups, *sizes, inputs, _ = w.dims
+    r.require_same(x.dims, [batch, *(window.length for window in windows), groups * inputs])
+    r.require([window.size for window in windows] == sizes)
+
+
+def convolve(r: Lowering, x: View, w: View, bias: View | None, windows: Sequence[Window], target: View) -> None:
     """w is (groups, taps..., inputs in a group, outputs in a group)."""
     groups, *sizes, inputs, outputs = w.dims
-    r.require_same(x.dims, [target.dims[0], *(window.length for window in windows), groups * inputs])
-    r.require_same([*sizes, groups * outputs], [*(window.size for window in windows), target.dims[-1]])
-    r.require(all(window.size == size for window, size in zip(windows, sizes)))
+    _require_fit(r, x, w, windows, target.dims[0])
+    r.require_same([groups * outputs], target.dims[-1:])
     if inputs == outputs == 1 and groups != 1:
         weights = w.permute([*range(1, len(sizes) + 1), 0])
         slide(r, "weighted", x, windows, target, weights, _with_bias(r, target, bias))
@@ -54,19 +57,6 @@ def convolve(
         weights = w.permute(range(1, w.rank))
         winograd.convolve(r, r.contiguous_last(x), weights, windows, target, side, _with_bias(r, target, bias))
         return
-    last = windows[-1]
-    joins_taps = groups == 1 and last.dilation == 1 and last.size != 1 and dims.below(inputs, _FEW_CHANNELS)
-    if joins_taps:
-        x, (last,) = _padded(r, x, [last])
-        windows = [*windows[:-1], last]
-    x = r.contiguous_last(x).split(x.rank - 1, groups, inputs)
-    a, packed = _taps(x, windows, target.dims[1:-1]), pack(r, w, 1, tile)
-    if joins_taps:  # neighbouring pixels are contiguous, so the last axis's taps and the channels are one run
-        depth = last.size * inputs
-        a = a.restride([*a.dims[:-2], 1, depth], [*a.strides[:-2], 0, 1])
-        view = packed.view
-        view = view.restride([*view.dims[:-3], 1, depth, view.dims[-1]], [*view.strides[:-3], 0, view.dims[-1], 1])
-        packed = dataclasses.replace(packed, view=view)
     grouped = target.split(target.rank - 1, groups, outputs).move_axis(-2, 0)
     if bias is not None:
         r.require_same(bias.dims, target.dims[-1:])
@@ -74,9 +64,37 @@ def convolve(
         bias = bias.restride(
             [groups, *[1] * (grouped.rank - 2), outputs], [bias.strides[0], *[0] * (grouped.rank - 2), bias.strides[1]]
         )
-    windows = [dataclasses.replace(window, count=count) for window, count in zip(windows, target.dims[1:-1])]
+    convolve_on_tile(r, x, w, windows, grouped, _with_bias(r, grouped, bias))
+
+
+def convolve_on_tile(
+    r: Lowering,
+    x: View,
+    w: View,
+    windows: Sequence[Window],
+    target: View,
+    term: Term,
+    tile: Tile | None = None,
+    padding: View | int = 0,
+) -> None:
+    """The direct sum. The target is (groups, batch, spatial..., outputs in a group), and `padding` is one number."""
+    _require_fit(r, x, w, windows, target.dims[1])
+    groups, inputs, counts, last = w.dims[0], w.dims[-2], target.dims[2:-1], windows[-1]
+    joins_taps = groups == 1 and last.dilation == 1 and last.size != 1 and dims.below(inputs, _FEW_CHANNELS)
+    if joins_taps:
+        x, (last,) = _padded(r, x, [last], padding)
+        windows = [*windows[:-1], last]
+    x = r.contiguous_last(x).split(x.rank - 1, groups, inputs)
+    a, packed = _taps(x, windows, counts), pack(r, w, 1, tile)
+    if joins_taps:  # neighbouring pixels are contiguous, so the last axis's taps and the channels are one run
+        depth = last.size * inputs
+        a = a.restride([*a.dims[:-2], 1, depth], [*a.strides[:-2], 0, 1])
+        view = packed.view
+        view = view.restride([*view.dims[:-3], 1, depth, view.dims[-1]], [*view.strides[:-3], 0, view.dims[-1], 1])
+        packed = dataclasses.replace(packed, view=view)
+    windows = [dataclasses.replace(window, count=count) for window, count in zip(windows, counts)]
     inside = all(window.begin == 0 and dims.at_least(0, window.reach) for window in windows)
-    multiply(r, a, packed, grouped, () if inside else windows, _with_bias(r, grouped, bias))
+    multiply(r, a, packed, target, () if inside else windows, term, padding)
 
 
 def _taps(x: View, windows: Sequence[Window], counts: Sequence[Dim]) -> View:
@@ -94,8 +112,8 @@ def _taps(x: View, windows: Sequence[Window], counts: Sequence[Dim]) -> View:
     )
 
 
-def _padded(r: Lowering, x: View, windows: Sequence[Window]) -> tuple[View, list[Window]]:
-    """x, dense, with the zeros in place that these windows read on its last spatial axes."""
+def _padded(r: Lowering, x: View, windows: Sequence[Window], padding: View | int = 0) -> tuple[View, list[Window]]:
+    """x, dense, with the padding in place that these windows read on its last spatial axes."""
 
     def needed(amount: Dim, enough: Dim) -> Dim:
         return 0 if dims.at_least(0, amount) else amount if isinstance(amount, int) else enough
@@ -106,7 +124,7 @@ def _padded(r: Lowering, x: View, windows: Sequence[Window]) -> tuple[View, list
     r.require(all(r.bets.at_least(amount, 0) for amount in begins + ends))
     others: list[Dim] = [0] * (x.rank - 1 - len(windows))
     if any(amount != 0 for amount in begins + ends):
-        x = pad_with(r, x, [*others, *begins, 0], [*others, *ends, 0], 0, None)
+        x = pad_with(r, x, [*others, *begins, 0], [*others, *ends, 0], padding, None)
     return r.dense(x), [
         dataclasses.replace(window, length=window.length + begin + end, begin=window.begin - begin, end=0)
         for window, begin, end in zip(windows, begins, ends)

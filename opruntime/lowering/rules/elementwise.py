@@ -7,13 +7,13 @@ import numpy as np
 
 from opruntime.codegen.formula import FLOAT32_FUNCTIONS
 from opruntime.ir import Node, Value, dims, shapes
-from opruntime.ir.types import BOOL, FLOAT32
+from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
 from opruntime.lowering.lowering import Lowering
-from opruntime.lowering.registry import ELEMENTS, FLOATS, NUMBERS, lowers
+from opruntime.lowering.registry import ELEMENTS, FLOAT16, FLOATS, NUMBERS, lowers
 from opruntime.lowering.terms import Pending, Term, apply, load, size_term
 from opruntime.lowering.views import View
 
-_LONG_REDUCTION = 1 << 16  # elements from which a reduction to one number is shared among threads
+_LONG_REDUCTION = 1 << 14  # elements from which a reduction to one number is shared among threads
 
 
 def _elementwise(name: str, dtypes: frozenset[np.dtype], build: Callable[..., Term] | str) -> None:
@@ -50,7 +50,12 @@ _elementwise("Reciprocal", FLOATS, lambda x: apply("divide", size_term(1, x.dtyp
 _elementwise("Relu", NUMBERS, lambda x: apply("at_least", x, size_term(0, x.dtype)))
 
 
-@lowers("Cast", dtypes=ELEMENTS, kind="elementwise")
+def _rounds_once(node: Node) -> bool:
+    """Generated code reaches float16 by way of float32."""
+    return (node.operands[0].dtype, node.output.dtype) != (FLOAT64, FLOAT16)
+
+
+@lowers("Cast", dtypes=ELEMENTS, accepts=_rounds_once, kind="elementwise")
 def _cast(r: Lowering, node: Node) -> Pending:
     return Pending(r.term(node.operands[0], node.output.dims).cast(node.output.dtype), node.output.dims)
 

@@ -1,0 +1,67 @@
+"""The matrix tile for 8-bit products. Its elements are 32-bit words, each holding neighbours along the depth."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from opruntime.codegen.language import I32, U8, Expr
+from opruntime.codegen.machine import Machine
+from opruntime.codegen.tile import Tile, choose_tile
+
+I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
+
+Instruction = Literal["vpdpbusd", "sdot", "vpmaddwd", "portable"]
+
+# x86's older byte product, vpmaddubsw, saturates. So without VNNI the codes are widened, and go in pairs.
+_CODES: dict[Instruction, tuple[np.dtype, np.dtype]] = {
+    "vpdpbusd": (U8, I8),
+    "sdot": (I8, I8),
+    "vpmaddwd": (I16, I16),
+    "portable": (I16, I16),
+}
+
+
+@dataclass(frozen=True)
+class IntegerTile(Tile):
+    """Each multiply-add is the exact dot product of two words' codes. Sums wrap at 32 bits."""
+
+    instruction: Instruction
+
+    @property
+    def codes(self) -> tuple[np.dtype, np.dtype]:
+        """What the words of `a` and of `b` hold."""
+        return _CODES[self.instruction]
+
+    @property
+    def products_per_element(self) -> int:
+        return I32.itemsize // self.codes[0].itemsize
+
+    def multiply_add(self, a: Expr, b: Expr, total: Expr) -> Expr:
+        k, bits = a.k, self.lanes * 32
+        match self.instruction:
+            case "vpdpbusd":
+                return k.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total, total, a, b)
+            case "sdot":
+                return k.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total, total, a.reinterpret(I8), b.reinterpret(I8))
+            case "vpmaddwd":
+                name = "x86.avx512.pmaddw.d.512" if bits == 512 else "x86.avx2.pmadd.wd"
+                return total + k.intrinsic(name, total, a.reinterpret(I16), b.reinterpret(I16))
+        return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+
+def _instruction(machine: Machine) -> Instruction:
+    if not machine.is_x86:
+        return "sdot" if "dotprod" in machine.features else "portable"
+    return "vpdpbusd" if ("avx512vnni" if machine.has_avx512 else "avxvnni") in machine.features else "vpmaddwd"
+
+
+@functools.cache
+def choose_integer_tile(machine: Machine, columns: int) -> IntegerTile:
+    instruction, lanes = _instruction(machine), machine.lanes(I32)
+    shape = choose_tile(machine, I32, columns)
+    # A pair's product waits in a register of its own before it is added. A narrower tile leaves one free.
+    if _CODES[instruction][0] == I16 and (shape.rows + 1) * shape.vectors + 2 > machine.registers:
+        shape = choose_tile(machine, I32, 2 * lanes)
+    return IntegerTile(I32, shape.rows, shape.vectors, lanes, instruction)

@@ -1,0 +1,172 @@
+"""MatMulInteger and ConvInteger. The tile multiplies the codes as they are, and the formula allows for zero points:
+
+sum of (a - za)(b - zb) = sum of ab - za * (sum of b) - zb * (sum of a - depth * za)
+
+The sums of a and of b are products too, with ones for the other side. All of it is exact, modulo 2**32.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from opruntime.codegen.integer_tile import I8, IntegerTile, choose_integer_tile
+from opruntime.codegen.language import F32, I32, U8
+from opruntime.ir import Node, Value, dims
+from opruntime.ir.dims import Dim
+from opruntime.kernels.geometry import Window
+from opruntime.lowering import words
+from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.products import Packed, multiply, pack
+from opruntime.lowering.registry import lowers
+from opruntime.lowering.rules.convolution import convolve, convolve_on_tile, grouped_weights, image, new_image
+from opruntime.lowering.rules.matmul import as_matrices
+from opruntime.lowering.rules.movement import reshape
+from opruntime.lowering.stencils import in_order
+from opruntime.lowering.terms import Pending, Term, apply, load, size_term
+from opruntime.lowering.views import View
+from opruntime.ops.convolution import layer
+
+_DTYPES = (U8, I8, I32)
+_EXACT_TAPS = 2**24 // 255**2  # up to here, float32 holds every partial sum of a depthwise window
+
+
+def _zero_point(r: Lowering, node: Node, side: int, dtype: np.dtype) -> View | None:
+    """An operand's zero point in int32, once its codes are of this dtype. None stands for 0."""
+    zero, shift = node.input(side + 2), words.shift(node.operands[side].dtype, dtype)
+    if zero is None or zero.const is not None:
+        shifted = np.asarray((0 if zero is None else zero.const.astype(I32)) + shift, I32)  # type: ignore[union-attr]
+        if zero is not None and shifted.size > 1:  # a bet on its length has to be made even if it is all zeros
+            return r.constant(shifted)
+        return r.constant(shifted.reshape(())) if shifted.any() else None
+    key = ("zero point", zero, shift)
+    if key not in r.memo:
+        term = apply("add", load(r.view(zero)).cast(I32), size_term(shift, I32))
+        r.memo[key] = r.compute(Pending(term, zero.dims))
+    return r.memo[key]
+
+
+def _unless_zeros(zero: View | None) -> View | None:
+    is_zero = zero is not None and zero.buffer.data is not None and not zero.buffer.data.any()
+    return None if is_zero else zero
+
+
+def _one_number(r: Lowering, zero: View | None) -> View | None:
+    r.require(zero is None or r.bets.equal(zero.size, 1))
+    return zero and zero.permute([])
+
+
+def _column_sums(r: Lowering, b: Packed, columns: Dim, rank: int) -> View:
+    """The sum of each column's codes, as (batch..., 1 for each row axis, columns)."""
+    assert isinstance(b.tile, IntegerTile)
+    batch, depth = b.view.dims[: b.batch_rank], b.view.dims[b.batch_rank + 1 : -1]
+    key = ("column sums", b, columns, rank)
+    if key not in r.memo:
+        sums = r.memo[key] = r.allocate(I32, [*batch, *[1] * (rank - b.batch_rank - 1), columns])
+        ones = r.filled(words.repeated(1, b.tile.codes[0]), I32, depth[-1])
+        multiply(r, r.stretch(ones, [*sums.dims[:-1], *depth]), b, sums)
+    return r.memo[key]
+
+
+def _centred_product(
+    r: Lowering,
+    product: Callable[[View, IntegerTile, View, Term], None],
+    b: View,
+    tile: IntegerTile,
+    batch_rank: int,
+    depth: Sequence[Dim],
+    zeros: tuple[View | None, View | None],
+    target: View,
+) -> None:
+    """`product(b, tile, target, term)` multiplies the left operand by any words (batch..., taps..., depth, columns).
+
+    `depth` is the sizes of the taps and the number of codes in each. The zero points broadcast against the target.
+    """
+    a_zero, b_zero = (_unless_zeros(zero and r.stretch(zero, target.dims)) for zero in zeros)
+
+    def corrected(term: Term, zero: View, factor: Term) -> Term:
+        return apply("subtract", term, apply("multiply", load(zero), factor))
+
+    term = source = Term("source", I32)
+    if a_zero is not None:
+        sums = _column_sums(r, pack(r, b, batch_rank, tile), target.dims[-1], target.rank)
+        term = corrected(term, a_zero, load(r.stretch(sums, target.dims)))
+    if b_zero is not None:
+        sums, ones = r.allocate(I32, [*target.dims[:-1], 1]), words.ones(r, depth[-1], tile.codes[1])
+        ones = r.stretch(ones.split(0, ones.size, 1), [*b.dims[:-1], 1])
+        count = size_term(dims.product(depth), I32)
+        centred = source if a_zero is None else corrected(source, a_zero.slice(target.rank - 1, 0, 1), count)
+        product(ones, choose_integer_tile(r.machine, 1), sums, centred)
+        term = corrected(term, b_zero, load(r.stretch(sums, target.dims)))
+    product(b, tile, target, term)
+
+
+@lowers("MatMulInteger", dtypes=_DTYPES)
+def _matmul_integer(r: Lowering, node: Node) -> View:
+    left, right = node.operands[:2]
+    depth_axis = max(right.rank - 2, 0)
+    r.require(r.bets.equal(left.dims[-1], right.dims[depth_axis]))
+    tile = choose_integer_tile(r.machine, r.estimate(right.dims[-1]) if right.rank > 1 else 1)
+    a_zero, b_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.codes))
+    if left.rank == 1:
+        a_zero = _one_number(r, a_zero)
+    elif a_zero is not None:
+        a_zero = a_zero.split(0, a_zero.size, 1) if a_zero.rank == 1 else a_zero
+        a_zero = r.stretch(a_zero, [*left.dims[:-1], 1])
+    if right.rank == 1:
+        b_zero = _one_number(r, b_zero)
+    elif b_zero is not None:
+        b_zero = r.stretch(b_zero, [*right.dims[:-2], 1, right.dims[-1]])
+    a = words.left_words(r, r.view(left), tile.codes[0])
+    a, b, batch_rank = as_matrices(r, a, words.right_words(r, right, depth_axis, tile.codes[1]))
+
+    def product(b: View, tile: IntegerTile, target: View, term: Term) -> None:
+        multiply(r, a, pack(r, b, batch_rank, tile), target, term=term)
+
+    target = r.allocate(I32, (*a.dims[:-1], b.dims[-1]))
+    _centred_product(r, product, b, tile, batch_rank, left.dims[-1:], (a_zero, b_zero), target)
+    return reshape(r, target, node.output.dims)
+
+
+@lowers("ConvInteger", dtypes=_DTYPES)
+def _conv_integer(r: Lowering, node: Node) -> View | Pending:
+    (x, w), groups = node.operands[:2], node.attrs["group"]
+    windows, shape = layer(x.dims, w.dims, None, node.attrs)
+    filters, inputs, *taps = w.dims
+    r.require_same([*shape, groups * inputs], [*node.output.dims, x.dims[1]])
+    if inputs == 1 and filters == groups != 1 and dims.at_least(_EXACT_TAPS, dims.product(taps)):
+        return _depthwise(r, node, windows)
+    tile = choose_integer_tile(r.machine, r.estimate(filters // groups))
+    weights = grouped_weights(r, words.right_words(r, w, 1, tile.codes[1]), groups)
+    x_zero, w_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.codes))
+    x_zero = _one_number(r, x_zero)
+    if w_zero is not None:
+        w_zero = reshape(r, r.stretch(w_zero, [filters]), (groups, *[1] * (x.rank - 1), filters // groups))
+    pixels = words.left_words(r, image(r, node, x).split(x.rank - 1, groups, inputs), tile.codes[0])
+    pixels = reshape(r, pixels, (*pixels.dims[:-2], groups * pixels.dims[-1]))
+    padding = 0 if x_zero is None else words.spread(r, x_zero, tile.codes[0])
+
+    def product(w: View, tile: IntegerTile, target: View, term: Term) -> None:
+        convolve_on_tile(r, pixels, w, windows, target, term, tile, padding)
+
+    target = new_image(r, node)
+    grouped = target.split(target.rank - 1, groups, filters // groups).move_axis(-2, 0)
+    _centred_product(r, product, weights, tile, 1, [*taps, inputs], (x_zero, w_zero), grouped)
+    return in_order(target, "NCHW", x.rank)
+
+
+def _depthwise(r: Lowering, node: Node, windows: Sequence[Window]) -> Pending:
+    """One channel to a lane leaves no neighbours to form a word, so this runs as a convolution of floats."""
+
+    def centred(codes: View, zero: View | None) -> View:
+        term = load(codes).cast(F32)
+        if zero is not None:
+            term = apply("subtract", term, load(r.stretch(zero, codes.dims)).cast(F32))
+        return r.compute(Pending(term, codes.dims))
+
+    x, w = node.operands[:2]
+    x_zero, w_zero = (zero and r.view(zero) for zero in (node.input(2), node.input(3)))
+    weights = centred(r.view(w).move_axis(0, -1), w_zero).move_axis(-1, 0)
+    pixels = centred(image(r, node, x), _one_number(r, x_zero))
+    sums = r.allocate(F32, [x.dims[0], *node.output.dims[2:], w.dims[0]])
+    convolve(r, pixels, grouped_weights(r, weights, node.attrs["group"]), None, windows, sums)
+    return Pending(load(in_order(sums, "NCHW", x.rank)).cast(I32), node.output.dims)

@@ -1,0 +1,46 @@
+"""Float16 models run on the float32 kernels, rounded after each operator."""
+
+import numpy as np
+import pytest
+
+from tests.support import assert_tiers_agree, normal, run
+
+
+def half(*shape):
+    return normal(*shape, dtype=np.float16)
+
+
+def test_a_transformer_block(generated):
+    def block(b, x):
+        y = b.LayerNormalization(x, half(24), half(24))
+        heads = b.Transpose(b.Reshape(y @ half(24, 24) + half(24), [0, 0, 2, 12]), perm=[0, 2, 1, 3])
+        scores = heads @ b.Transpose(heads, perm=[0, 1, 3, 2]) / 256
+        return b.Gelu(b.Softmax(b.Where(scores > -9, scores, -9)) @ heads)
+
+    assert_tiers_agree(block, half(2, 9, 24), tolerance=4e-3, dynamic=[False])
+
+
+def test_a_convolutional_block(generated):
+    def block(b, x):
+        y = b.MaxPool(b.Relu(b.Conv(x, half(9, 3, 3, 3), half(9), pads=[1, 1, 1, 1])), kernel_shape=[2, 2])
+        return b.Concat(y, b.Sigmoid(y), axis=1)
+
+    assert_tiers_agree(block, half(2, 3, 7, 10), tolerance=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.bool_])
+def test_every_float16_is_read_exactly(generated, dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(run(lambda b, x: b.Cast(x, to=dtype), x, kernels="auto"), x.astype(dtype))
+
+
+def test_each_operator_rounds_and_overflows(generated):
+    x = np.array([2048, 60000, 6e-8, np.nan, -np.inf, 0.1], np.float16)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(run(lambda b, x: (x + 1) * 2 / 4 - x, x, kernels="auto"), (x + 1) * 2 / 4 - x)
+
+
+def test_float64_is_rounded_once(generated):
+    x = np.full(20, 1 + 2**-11 + 2**-40)
+    assert run(lambda b, x: b.Cast(x, to=np.float16), x, kernels="auto").tolist() == [1 + 2**-10] * 20
