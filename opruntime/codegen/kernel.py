@@ -122,3 +122,8 @@ def share_evenly(machine: Machine, threads: int, units: int, cycles_each: float)
     """
     block = max(1, ceil_divide(units, task_count(units * cycles_each, threads)))
     return {"tasks": ceil_divide(units, block), "block": block, "units": units}
+
+
+def cut_units(machine: Machine, groups: int, units: int, block: int, *_: int) -> dict[str, Any]:
+    """The schedule of such a kernel in a chain, which has chosen the block."""
+    return {"tasks": ceil_divide(units, block), "block": block, "units": units, "scratch": 0}

@@ -39,8 +39,12 @@ class Product(Kernel):
     padded: bool = False
 
     def emit(self, k: Task) -> None:
+        stretch, major, minor = k.unravel(k.task, [0, k.size("majors"), k.size("minors")])
+        with k.loop(stretch * k.size("batches"), (stretch + 1) * k.size("batches")) as batch:
+            self._block(k, batch, major, minor)
+
+    def _block(self, k: Task, batch: Expr, major: Expr, minor: Expr) -> None:
         tile, size = self.tile, k.size
-        batch, major, minor = k.unravel(k.task, [0, size("majors"), size("minors")])
         rows_major = size("rows_major").differs(0)
         first_row, last_row = k.share(size("rows"), size("block"), k.select(rows_major, major, minor))
         first_panel, last_panel = k.share(size("panels"), size("group"), k.select(rows_major, minor, major))
@@ -147,10 +151,13 @@ class Product(Kernel):
         return self._cut(machine, batch, rows, taps, depth, columns, a_step, block, group)
 
     def cut_rows(self, machine: Machine, groups: int, rows: int, block: int, *sizes: int) -> dict[str, Any]:
-        *_, taps, depth, columns, a_step = sizes
-        return self._cut(
-            machine, groups, rows, taps, depth, columns, a_step, block, ceil_divide(columns, self.tile.width)
-        )
+        """With a single group, a task takes its rows from every matrix of the batch."""
+        batch, _, taps, depth, columns, a_step = sizes
+        panels = ceil_divide(columns, self.tile.width)
+        return {
+            **self._cut(machine, groups, rows, taps, depth, columns, a_step, block, panels),
+            "batches": batch // groups,
+        }
 
     def _longest_chunk(self, machine: Machine, a_step: int) -> int:
         item = self.tile.dtype.itemsize
@@ -186,6 +193,7 @@ class Product(Kernel):
         return {
             "tasks": batch * blocks * groups,
             "scratch": sums_bytes + tap_chunk * block * 8,
+            "batches": 1,
             "table_offset": sums_bytes,
             "sums_step": 0 if one_chunk else tile.width,
             "rows": rows,

@@ -59,6 +59,30 @@ def transpose_block(
     k.either((reads >= most[0]) & (writes >= most[1]), whole, ragged)
 
 
+def _joined(vectors: Sequence[Expr]) -> Expr:
+    """One long vector, filled up to a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
+        vectors = [left.shuffle(range(2 * left.lanes), right) for left, right in pairs]
+    return vectors[0]
+
+
+def _interleave(source: Pointer, source_step: Expr, target: Pointer, rows: int, count: Expr) -> None:
+    k, lanes = source.k, source.k.machine.lanes(source.dtype)
+    cells = _joined([(source + row * source_step).load(lanes, k.first_lanes(count, lanes)) for row in range(rows)])
+    for start in range(0, rows * lanes, lanes):
+        picks = [place % rows * lanes + place // rows for place in range(start, start + lanes)]
+        (target + start).store(cells.shuffle(picks), k.first_lanes(count * rows - start, lanes))
+
+
+def _deinterleave(source: Pointer, target: Pointer, target_step: Expr, rows: int, count: Expr) -> None:
+    k, lanes = source.k, source.k.machine.lanes(source.dtype)
+    starts = range(0, rows * lanes, lanes)
+    cells = _joined([(source + start).load(lanes, k.first_lanes(count * rows - start, lanes)) for start in starts])
+    for row in range(rows):
+        (target + row * target_step).store(cells.shuffle(range(row, rows * lanes, rows)), k.first_lanes(count, lanes))
+
+
 @dataclass(frozen=True)
 class Transpose(Kernel):
     """Arguments: `source` and `target` with `source_strides` and `target_strides` over `shape`. The source is
@@ -68,6 +92,8 @@ class Transpose(Kernel):
     dtype: np.dtype
     outer_rank: int
     most: tuple[int, int]
+    tight: Literal["source", "target", "neither"] = "neither"
+    """A side whose short rows follow each other without gaps, like a picture's three channels, moves as whole vectors."""
 
     def emit(self, k: Task) -> None:
         rank = self.outer_rank + 2
@@ -80,7 +106,12 @@ class Transpose(Kernel):
                 source = k.pointer("source", self.dtype) + k.dot([*coordinates[:-1], j, i], source_strides)
                 target = k.pointer("target", self.dtype) + k.dot([*coordinates[:-1], j, i], target_strides)
                 reads, writes = k.at_most(read - i, self.most[0]), k.at_most(written - j, self.most[1])
-                transpose_block(source, source_strides[-1], target, target_strides[-2], reads, writes, self.most)
+                if self.tight == "target":
+                    _interleave(source, source_strides[-1], target, self.most[0], writes)
+                elif self.tight == "source":
+                    _deinterleave(source, target, target_strides[-2], self.most[1], reads)
+                else:
+                    transpose_block(source, source_strides[-1], target, target_strides[-2], reads, writes, self.most)
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def _next_member(
                 return None
         is_batched = any(own.groups != 1 for own in rows)
         saves_memory = all(readers[buffer] == 1 for buffer in passed)
-        stays_in_cache = sum(estimate(own.shared_bytes) for own in rows) <= machine.level2_bytes // 2
+        stays_in_cache = sum(estimate(own.shared_bytes) for own in rows) <= machine.level2_bytes * 3 // 4
         enough_rows = estimate(rows[0].groups * rows[0].count) >= _FEWEST_ROWS
         return position if is_batched or (saves_memory and stays_in_cache and enough_rows) else None
     return None

@@ -1,5 +1,7 @@
 """Launches for the steps that are nothing but a formula, or a transposing copy."""
 
+from typing import Any
+
 from opruntime.codegen.kernel import share_evenly
 from opruntime.codegen.loops import Loops
 from opruntime.codegen.machine import Machine
@@ -9,6 +11,8 @@ from opruntime.ir.dims import Dim
 from opruntime.lowering.steps import FormulaStep, Launch, Rows, aligned_buffers
 from opruntime.lowering.terms import write_formula
 from opruntime.lowering.views import View, merge_axes
+
+_MOST_INTERLEAVED = 4  # the shuffles grow with the square of this
 
 
 def loops_launch(machine: Machine, step: FormulaStep) -> Launch:
@@ -49,5 +53,10 @@ def transpose_launch(machine: Machine, source: View, target: View) -> Launch | N
     for name, view in (("source", source), ("target", target)):
         arguments[f"{name}_strides"] = [view.strides[axes[position]] for position in order]
     strips = dims.product(outer) * dims.ceil_divide(written, most(written))
-    kernel = Transpose(source.dtype, len(outer), (most(read), most(written)))
+    tight: Any = "neither"
+    if read in range(_MOST_INTERLEAVED + 1) and target.strides[axes[order[-2]]] == read == most(read):
+        tight = "target"
+    elif written in range(_MOST_INTERLEAVED + 1) and source.strides[axes[-1]] == written == most(written):
+        tight = "source"
+    kernel = Transpose(source.dtype, len(outer), (most(read), most(written)), tight)
     return Launch(kernel, arguments, share_evenly, (strips, read * 4 + 20))

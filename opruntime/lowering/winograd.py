@@ -1,17 +1,18 @@
 """Choosing and building Winograd's form of a 3 x 3 convolution."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.kernel import share_evenly
+from opruntime.codegen.kernel import Kernel, cut_units, share_evenly
 from opruntime.codegen.winograd import FromImage, Matrix, ToImage, transforms
 from opruntime.ir import dims
 from opruntime.ir.types import FLOAT32
 from opruntime.kernels.geometry import Window
 from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.products import Packed, multiply, pack
-from opruntime.lowering.steps import FormulaStep, Launch
+from opruntime.lowering.steps import FormulaStep, Launch, Rows
 from opruntime.lowering.terms import Term, write_formula
 from opruntime.lowering.views import View
 
@@ -47,14 +48,14 @@ def convolve(r: Lowering, x: View, w: View, windows: Sequence[Window], target: V
     matrices = transforms(side)
     cells = from_image(r, x, matrices.image, side, [window.begin for window in windows], target.dims[:3])
     sums = _cells(r, cells.dims[1], side + 2, target.dims[-1])
-    multiply(r, cells, _transform_weights(r, w, matrices.weights), sums)
+    multiply(r, cells, _transform_weights(r, w, matrices.weights), sums, rows_outermost=True)
     patch_shape = _patch_shape(target.dims[:3], side)
 
     def build(step: FormulaStep) -> Launch:
         formula, arguments = write_formula(step.stores, range(4))
         arguments.update(cells=sums, cell_stride=sums.strides[0], patch_shape=patch_shape)
         arguments.update(lengths=target.dims[1:3], channels=target.dims[-1])
-        return Launch(ToImage(matrices.result, formula), arguments, share_evenly, (sums.dims[1], _cycles(sums)))
+        return _transform(ToImage(matrices.result, formula), arguments, sums)
 
     r.produce(build, [sums], target, term)
 
@@ -68,7 +69,7 @@ def from_image(
     arguments = {"x": x, "x_strides": x.strides, "lengths": x.dims[1:3], "begins": begins, "channels": x.dims[-1]}
     arguments.update(zeros=r.filled(0, FLOAT32, x.dims[-1]), patch_shape=patch_shape)
     arguments.update(cells=cells, cell_stride=cells.strides[0])
-    r.launch(Launch(FromImage(matrix, side), arguments, share_evenly, (cells.dims[1], _cycles(cells))), [cells])
+    r.launch(_transform(FromImage(matrix, side), arguments, cells), [cells])
     return cells
 
 
@@ -83,8 +84,10 @@ def _cells(r: Lowering, patches: dims.Dim, side: int, channels: dims.Dim) -> Vie
     return whole.slice(2, 0, channels)
 
 
-def _cycles(cells: View) -> dims.Dim:
-    return cells.dims[0] * cells.dims[2] // 4
+def _transform(kernel: Kernel, arguments: dict[str, Any], cells: View) -> Launch:
+    count, patches, channels = cells.dims
+    rows = Rows(1, patches, frozenset({cells.buffer}), cut_units)
+    return Launch(kernel, arguments, share_evenly, (patches, count * channels // 4), rows=rows)
 
 
 def _transform_weights(r: Lowering, w: View, matrix: Matrix) -> Packed:
