@@ -3,22 +3,17 @@
 import ctypes
 import functools
 import hashlib
-import os
-import threading
 from dataclasses import dataclass
 from typing import Any
 
 from opruntime.codegen import disk_cache
 from opruntime.codegen.kernel import Routine, Slot, Task
+from opruntime.codegen.lock import planning_lock
 from opruntime.codegen.machine import Machine
 
 _PIPELINE = 1  # part of the cache's key: raise it when `compile_object` changes
-_lock = threading.Lock()
 _loaded: dict[tuple[Routine, Machine], "Compiled"] = {}
 _addresses: dict[str, int] = {}
-
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM halfway through a compilation
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,7 @@ class Compiled:
 def load(routine: Routine, machine: Machine) -> Compiled:
     if (routine, machine) not in _loaded:
         function = routine.function(machine)
-        with _lock:
+        with planning_lock:
             address = _address(function.source("routine"), machine)
         _loaded[routine, machine] = Compiled(address, tuple(function.slots) if isinstance(function, Task) else ())
     return _loaded[routine, machine]

@@ -1,5 +1,6 @@
 """The graph, its types, the operator record and the Builder. Everything else is written in these terms."""
 
+from opruntime.ir import pickling  # noqa: F401 - importing it tells pickle about graphs
 from opruntime.ir.builder import Builder
 from opruntime.ir.dims import Dim
 from opruntime.ir.graph import Graph, Metadata, Node, Value

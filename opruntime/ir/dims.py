@@ -194,11 +194,11 @@ def differ(a: Dim, b: Dim) -> bool:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return b if at_least(a, b) else a if at_least(b, a) else _call("min", a, b)
+    return b if at_least(a, b) else a if at_least(b, a) else call("min", a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return a if at_least(a, b) else b if at_least(b, a) else _call("max", a, b)
+    return a if at_least(a, b) else b if at_least(b, a) else call("max", a, b)
 
 
 def either_unless_one(a: Dim, b: Dim) -> Dim:
@@ -207,7 +207,7 @@ def either_unless_one(a: Dim, b: Dim) -> Dim:
         atom = _as_atom(whole)
         if atom is not None and atom.function == "broadcast" and part in atom.arguments:
             return whole
-    return _call("broadcast", *sorted((a, b), key=lambda size: sorted(map(_term_order, _terms(size).items()))))
+    return call("broadcast", *sorted((a, b), key=lambda size: sorted(map(_term_order, _terms(size).items()))))
 
 
 def ceil_divide(a: Dim, b: Dim) -> Dim:
@@ -243,7 +243,7 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     if (quotient := exact_quotient(a, b)) is not None:
         return quotient
     if isinstance(b, Size):
-        return _call("//", a, b)
+        return call("//", a, b)
     b = int(b)
     if b < 0:
         return -a // -b
@@ -256,10 +256,11 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
     inner = _as_atom(rest - offset)
     if inner is not None and inner.function == "//" and isinstance(divisor := inner.arguments[1], int):
         return whole + (inner.arguments[0] + offset * divisor) // (divisor * b)
-    return whole + _call("//", rest, b)
+    return whole + call("//", rest, b)
 
 
-def _call(function: str, *arguments: Dim) -> Size:
+def call(function: str, *arguments: Dim) -> Size:
+    """The opaque call as it stands, with no attempt to simplify it."""
     arguments = tuple(a if isinstance(a, Size) else int(a) for a in arguments)
     atom = _interned.get((function, arguments))
     if atom is None:

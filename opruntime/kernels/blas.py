@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -42,6 +43,17 @@ def single_threaded() -> Iterator[None]:
             _users -= 1
             if _users == 0:
                 _restore.close()
+
+
+def _forget_users() -> None:
+    """The threads that were multiplying do not survive a fork."""
+    global _lock, _users
+    _lock, _users = threading.Lock(), 0
+    _restore.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_users)
 
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 
 from opruntime import limits
 from opruntime.errors import Error
-from opruntime.ir import Builder, Node, TensorType, Value
+from opruntime.ir import Builder, Node, TensorType, Value, dims, proofs
 from opruntime.ir.builder import KERNEL_FAULTS
 from opruntime.ir.inference import SMALL
 from opruntime.ir.registry import as_tuple, keywords
@@ -45,14 +45,19 @@ class Simplifier:
         if peephole is not None and (replacement := peephole(b, node, inputs)) is not None:
             return list(as_tuple(replacement))
         outputs = b.add_node(node.op, inputs, node.attrs, len(node.outputs))
-        added = b.nodes[-1]
+        added, first_part = b.nodes[-1], len(b.nodes)
+        added.origin = node
         if (folded := self._fold(b, added)) is not None:
             return folded
         if node.op.expand is not None and (node.op.kernel is None or self._expands(added, inputs)):
             try:
-                return expand_node(b, added, inputs, rule=self) or list(outputs)
+                results = expand_node(b, added, inputs, rule=self)
             except Error:
-                pass  # it needs a rank or a value that only a run has; the run expands it, or reports what is wrong
+                results = None  # it needs what only a run has; the run expands it, or reports what is wrong
+            for part in b.nodes[first_part:]:
+                part.origin = node
+            if results and (node.op.kernel is None or _keeps_shapes(added, results)):
+                return results
         return list(outputs)
 
     def _fold(self, b: Builder, node: Node) -> list[Value] | None:
@@ -85,6 +90,13 @@ class Simplifier:
             return False
         self._allowance -= max(growth, 0)
         return True
+
+
+def _keeps_shapes(node: Node, results: Sequence[Value]) -> bool:
+    """The parts broadcast freely where the node's kernel refuses to, so a plan bets that they give the node's shapes."""
+    given = {symbol for x in node.operands if x.has_rank for size in x.dims for symbol in dims.symbols(size)}
+    pairs = (zip(own.dims, new.dims) for own, new in zip(node.outputs, results) if own.has_rank and new.has_rank)
+    return all(proofs.equal(a, b) for sizes in pairs for a, b in sizes if dims.symbols(a - b) <= given)
 
 
 def _bytes(value: Value) -> int | None:

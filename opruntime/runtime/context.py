@@ -24,6 +24,8 @@ class Settings:
     generates: bool
     workspaces: collections.deque[Any] = field(default_factory=collections.deque)
     """Idle memory for generated code to work in: one block for each run that has been under way at once."""
+    constant_bytes: int = 0
+    """About how much the constants of all plans hold."""
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ def simplify(
 
     with np.errstate(all="ignore"):
         copy_nodes(b, needed_nodes(problem.graph.nodes, problem.outputs, copies), copies, rule)
+    constants = {value for node in b.nodes for value in node.operands if value.is_constant}
+    problem.settings.constant_bytes += sum(dims.product(value.dims) * value.dtype.itemsize for value in constants)  # type: ignore[assignment]
     return Simplified(list(b.inputs), [copy_of(b, value, copies) for value in problem.outputs], b.nodes)
 
 

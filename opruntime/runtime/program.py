@@ -7,13 +7,12 @@ take the same plan and give the same bits.
 import dataclasses
 import functools
 import math
-import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from opruntime.codegen.lock import planning_lock
 from opruntime.errors import Error
 from opruntime.ir import Builder, Graph, Node, TensorType
 from opruntime.ir.graph import needed_nodes
@@ -28,12 +27,6 @@ TINY = 8192
 """Elements in the largest tensor below which a problem is not worth compiling for."""
 _MOST_PLANS = 8
 _MOST_EXPANSIONS = 16
-
-_planning = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not inherit half a plan
-    os.register_at_fork(
-        before=_planning.acquire, after_in_parent=_planning.release, after_in_child=_planning._at_fork_reinit
-    )  # type: ignore[attr-defined]
 
 
 class Program:
@@ -81,13 +74,13 @@ class Program:
 
     def _plain_plan(self) -> Plan:
         if self._plain is None:
-            with _planning:
+            with planning_lock:
                 self._plain = self._plain or plain_plan(self._problem, kernel_for)
         return self._plain
 
     def _plans(self, open_ranks: tuple[int, ...], inputs: Sequence[Any]) -> list[Plan]:
         if open_ranks not in self._tuned:
-            with _planning:
+            with planning_lock:
                 if open_ranks not in self._tuned:
                     first = self._tune(inputs, {})
                     self._tuned[open_ranks] = [first] if first else []
@@ -97,7 +90,7 @@ class Program:
         """Plan for sizes that broke every bet so far. A plain run shows them all, or reports why they are wrong."""
         shapes = {self._problem.inputs[i].name: inputs[i].shape for i in self._tensors}
         self._run_plain(inputs, dataclasses.replace(watch or Watch(), shapes=shapes, timings=None))
-        with _planning:
+        with planning_lock:
             if len(plans) == count and (plan := self._tune(inputs, shapes)) is not None:
                 plans.append(plan)
         return len(plans) > count

@@ -1,5 +1,6 @@
 """The Session: a graph, ready to run."""
 
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +11,14 @@ from opruntime.errors import Error, did_you_mean
 from opruntime.ir import Graph, OptionalType, TensorType, Value, dims
 from opruntime.ir.graph import needed_nodes
 from opruntime.kernels import pool
-from opruntime.runtime import context
+from opruntime.runtime import context, reclaiming
 from opruntime.runtime import feeds as edge
 from opruntime.runtime.context import Settings, Timing, Watch
 from opruntime.runtime.planner import Problem
 from opruntime.runtime.program import Program
 
 _MOST_PROGRAMS = 16  # sets of fed and fetched names whose plans are kept
+_USAGE = "run takes a list of output names or None, and a dict from input name to array"
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ class Session:
         finally:
             pool.threads.reset(token)
 
+    def __del__(self) -> None:
+        if "_settings" in vars(self):
+            held = self._settings.constant_bytes + sum(block.nbytes for block, _ in list(self._settings.workspaces))
+            vars(self).clear()
+            reclaiming.note_garbage(held)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, (self._graph, *self._arguments)
 
@@ -76,6 +84,8 @@ class Session:
         """Compute the named values, or with None every output. Any value may be fetched or fed, and only what is
         needed runs. `timeout` is in seconds, and is checked between kernels.
         """
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise Error(f"timeout must be a number of seconds or None, not {timeout!r}")
         return self._run(output_names, feeds, None if timeout is None else Watch(timeout))
 
     def _trace(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Timing]:
@@ -86,9 +96,13 @@ class Session:
 
     def _run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], watch: Watch | None) -> list[Any]:
         if isinstance(output_names, str) or not isinstance(feeds, dict | Mapping):
-            raise Error("run takes a list of output names or None, and a dict from input name to array")
-        key = (tuple(output_names or ()), *feeds)
-        call = self._calls.get(key) or self._remember(key, self._prepare(output_names, list(feeds)))
+            raise Error(_USAGE)
+        try:
+            key = (() if output_names is None else tuple(output_names), *feeds)
+            call = self._calls.get(key)
+        except TypeError:
+            raise Error(_USAGE) from None
+        call = call or self._remember(key, self._prepare(key[0], list(feeds)))
         arrays = [edge.convert(value.name, feeds.get(value.name), value.type) for value in call.inputs]
         if call.shared_sizes:
             edge.check_shared_sizes(call.inputs, arrays, call.shared_sizes)

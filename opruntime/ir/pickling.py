@@ -1,0 +1,78 @@
+"""How graphs are pickled and copied: as flat tables, since following their links would recurse once for each node."""
+
+import copyreg
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.errors import Error
+from opruntime.ir import dims, registry
+from opruntime.ir.builder import Builder
+from opruntime.ir.dims import Atom, Dim, Size
+from opruntime.ir.graph import Graph, Metadata, Node, Value
+
+
+def _reduce_graph(graph: Graph) -> tuple[Any, ...]:
+    if graph.captures:
+        raise Error("a subgraph that reads outer values can be pickled only as part of its graph")
+    computed = (value for node in graph.nodes for value in node.outputs)
+    numbers = {value: number for number, value in enumerate((*graph.inputs, *graph.constants, *computed))}
+
+    def numbered(values: Sequence[Value | None]) -> list[int | None]:
+        return [None if value is None else numbers[value] for value in values]
+
+    values = [(value.name, value.type, value.contents, value.is_constant, value.is_weight) for value in numbers]
+    nodes = [(n.op, numbered(n.inputs), n.attrs, n.name, numbered(n.outputs), n.is_gradient) for n in graph.nodes]
+    return _graph, (values, nodes, numbered(graph.inputs), numbered(graph.outputs), graph.defaults, graph.metadata)
+
+
+def _graph(
+    values: Sequence[tuple[Any, ...]],
+    nodes: Sequence[tuple[Any, ...]],
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    defaults: Mapping[str, np.ndarray],
+    metadata: Metadata,
+) -> Graph:
+    b, made = Builder(), list[Any]()
+    for name, type_, contents, is_constant, is_weight in values:
+        value = Value(b, name, type_, contents)
+        value.is_constant, value.is_weight, value.name_is_final = is_constant, is_weight, True
+        made.append(value)
+        _freeze(contents)
+    for op, reads, attrs, name, writes, is_gradient in nodes:
+        operands = tuple(None if number is None else made[number] for number in reads)
+        b.nodes.append(Node(op, operands, attrs, name, tuple(made[number] for number in writes), is_gradient))
+        for value in b.nodes[-1].outputs:
+            value.producer = b.nodes[-1]
+        _freeze(*attrs.values())
+    _freeze(*defaults.values())
+    b.reserve(value.name for value in made)
+    b.inputs, b.defaults, b.metadata = [made[number] for number in inputs], dict(defaults), metadata
+    return b.finish([made[number] for number in outputs], prune=False)
+
+
+def _freeze(*items: object) -> None:
+    """Arrays come back writeable, and a run would hand such a one to its caller as a fresh result."""
+    for item in items:
+        if isinstance(item, np.ndarray):
+            item.flags.writeable = False
+        elif isinstance(item, tuple) and item and isinstance(item[0], np.ndarray):
+            _freeze(*item)
+
+
+def _atom(name: str | None, function: str | None, arguments: tuple[Dim, ...]) -> Atom:
+    """Named symbols and calls are this process's own, so that they equal those of its other graphs."""
+    size = dims.call(function, *arguments) if function else dims.unknown() if name is None else dims.named(name)
+    return next(iter(size.terms))[0]
+
+
+def _size(terms: Sequence[tuple[Sequence[Atom], int]]) -> Dim:
+    return sum(factor * dims.product(Size({(atom,): 1}) for atom in monomial) for monomial, factor in terms)
+
+
+copyreg.pickle(Graph, _reduce_graph)
+copyreg.pickle(registry.Operator, lambda op: (registry.lookup, (op.name, op.domain)))
+copyreg.pickle(Atom, lambda atom: (_atom, (atom.name, atom.function, atom.arguments)))
+copyreg.pickle(Size, lambda size: (_size, (list(size.terms.items()),)))

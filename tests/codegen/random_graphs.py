@@ -1,0 +1,221 @@
+"""Compare generated code with the NumPy tier on seeded random graphs.
+
+    python -m tests.codegen.random_graphs --cases 100000     # in subprocesses, so that a crash names its seed
+    python -m tests.codegen.random_graphs --show 1234        # one graph, printed, in this process
+
+A case is one graph on one set of feeds.
+"""
+
+import argparse
+import collections
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import traceback
+from unittest import mock
+
+import numpy as np
+
+import opruntime
+from opruntime.ir.registry import as_tuple
+from opruntime.runtime import native_step, program, table, tuning
+from opruntime.runtime.context import Settings
+from tests.codegen.moves import random_graph
+
+_GRAPHS_IN_A_PROCESS = 200  # compiled code is never unloaded
+_EXACT = set(
+    """Add Sub Mul Div Neg Abs Relu Sqrt Floor Ceil Round Sign Reciprocal Max Min Where Clip Cast Identity ReduceMax
+    ReduceMin MaxPool GlobalMaxPool Transpose Reshape Flatten Squeeze Unsqueeze Expand Tile Slice Concat Split Gather Pad
+    PadImage Unfold Compress ConstantOfShape CheckShape""".split()
+)
+"""Operators that give the same bits on both tiers, from the same bits."""
+_POINTWISE = {"Exp", "Log", "Sigmoid", "Tanh", "Erf", "Pow", "Softplus", "Softmax"}
+"""Operators whose error is a share of each result, rather than of the largest."""
+
+
+def check_graph(seed, feed_count, tally):
+    """Raise an AssertionError if the tiers differ. `tally` counts cases, and how the plans fared."""
+    graph, draft = random_graph(seed)
+    with _generated_code(draft.choice(["", "avx2"]), tally):
+        plain = _outcome(opruntime.Session, graph, 1, "numpy")
+        tuned = _outcome(opruntime.Session, graph, draft.randint(1, 3))
+        if isinstance(plain, opruntime.Error):
+            return
+        assert not isinstance(tuned, opruntime.Error), f"only the tuned plan was refused: {tuned}"
+        for _ in range(feed_count if draft.symbolic else max(feed_count // 4, 2)):
+            feeds = draft.feeds()
+            try:
+                _check_case(graph, plain, tuned, feeds, tally)
+            except Exception as error:
+                error.add_note(f"seed {seed}, with { {name: x.shape for name, x in feeds.items()} }")
+                raise
+
+
+def _check_case(graph, plain, tuned, feeds, tally):
+    before = {name: x.tobytes() for name, x in feeds.items()}
+    expected, actual = _outcome(plain.run, None, feeds), _outcome(tuned.run, None, feeds)
+    tally["cases"] += 1
+    assert before == {name: x.tobytes() for name, x in feeds.items()}, "a feed was written to"
+    if isinstance(expected, opruntime.Error):
+        tally["refused by both tiers"] += 1
+        assert isinstance(actual, opruntime.Error), f"only the NumPy tier refused: {expected}"
+        return
+    assert not isinstance(actual, opruntime.Error), f"only the tuned plan refused: {actual}"
+    assert [(y.dtype, y.shape) for y in actual] == [(y.dtype, y.shape) for y in expected]
+    wrong = [_differences(got, wanted, 0) for got, wanted in zip(actual, expected)]
+    if any(cells.any() for cells in wrong):
+        tally["ill-conditioned"] += 1
+        for value, got, wanted, spread in zip(graph.outputs, actual, expected, _spreads(graph, feeds, expected)):
+            cells = _differences(got, wanted, 4 * spread)
+            assert not cells.any(), (
+                f"{value.name} differs in {cells.sum()} of {cells.size} cells, from {np.argwhere(cells)[0]}: "
+                f"{got[cells][:4]} against {wanted[cells][:4]}"
+            )
+
+
+def _outcome(function, *arguments):
+    try:
+        return function(*arguments)
+    except opruntime.Error as error:
+        return error
+
+
+def _rounding(dtype):
+    return np.finfo(dtype).eps * (2 if dtype == np.float16 else 16)
+
+
+def _largest(array):
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
+
+
+def _distance(a, b):
+    """How far apart each pair is: zero for two NaNs, and infinite for one."""
+    with np.errstate(all="ignore"):
+        same = (a == b) | ((a != a) & (b != b))
+        apart = np.abs(a.astype(np.float64) - b.astype(np.float64))
+    return np.where(same, 0, np.where(np.isnan(apart), np.inf, np.maximum(apart, 1e-300)))
+
+
+def _differences(actual, expected, allowance):
+    if expected.dtype.kind == "f":
+        allowance = allowance + 4 * _rounding(expected.dtype) * _largest(expected) + np.finfo(expected.dtype).tiny
+    return _distance(actual, expected) > allowance
+
+
+def _spreads(graph, feeds, expected, trials=12):
+    """How far each result moves when every inexact operator rounds differently: a Floor or a Div can make that far."""
+    noise, settings = np.random.default_rng(0), Settings(1, generates=False)
+    kernels = [program.kernel_for(node, settings) for node in graph.nodes]
+    spreads = [np.zeros(y.shape) for y in expected]
+    for _ in range(trials):
+        arrays = {value: feeds.get(value.name, value.const) for value in (*graph.inputs, *graph.constants)}
+        with np.errstate(all="ignore"):
+            for node, kernel in zip(graph.nodes, kernels):
+                inputs = [value and arrays[value] for value in node.inputs]
+                for value, result in zip(node.outputs, as_tuple(kernel(*inputs))):
+                    arrays[value] = _disturbed(node, inputs, np.asarray(result, value.dtype), noise)
+            for spread, value, wanted in zip(spreads, graph.outputs, expected):
+                moved = _distance(arrays[value], wanted) if arrays[value].shape == wanted.shape else np.inf
+                np.maximum(spread, moved, out=spread)
+    return spreads
+
+
+def _disturbed(node, inputs, result, noise):
+    if node.op.name in _EXACT or result.dtype.kind != "f":
+        return result
+    terms = [x for x in (result, *inputs) if x is not None and x.dtype.kind == "f"]
+    scale = np.abs(np.nan_to_num(result, posinf=0, neginf=0))
+    if node.op.name not in _POINTWISE:
+        scale = max(map(_largest, terms))
+    return np.asarray(result + noise.uniform(-1, 1, result.shape) * _rounding(result.dtype) * scale, result.dtype)
+
+
+@contextlib.contextmanager
+def _generated_code(isa, tally):
+    """Generate code for everything, with guard bytes, and count the times that a session quietly does without."""
+    make_plan, run_tuned, run_step = tuning.tuned_plan, program.Program._run_tuned, native_step.NativeStep.__call__
+
+    def counted_plan(*arguments):
+        try:
+            return make_plan(*arguments)
+        except Exception as error:
+            tally[f"plans abandoned in {traceback.extract_tb(error.__traceback__)[-1].name}"] += 1
+            raise
+
+    def counted_run(*arguments):
+        outputs = run_tuned(*arguments)
+        tally["runs on the plain plan" if outputs is None else "runs on a tuned plan"] += 1
+        return outputs
+
+    def counted_step(*arguments):
+        tally["native calls"] += 1
+        run_step(*arguments)
+
+    with (
+        mock.patch.dict(os.environ, OPRUNTIME_ISA=isa),
+        mock.patch.object(program, "TINY", 0),
+        mock.patch.object(program.Program, "_run_tuned", counted_run),
+        mock.patch.object(native_step.NativeStep, "__call__", counted_step),
+        mock.patch.object(table, "GUARD_BYTES", 256),
+        mock.patch.multiple(tuning, SMALLEST_REGION=-1, tuned_plan=counted_plan),
+    ):
+        yield
+
+
+def _work(first, feed_count):
+    """A subprocess's part: one line for each graph that it has finished."""
+    for seed in range(first, first + _GRAPHS_IN_A_PROCESS):
+        tally = collections.Counter(graphs=1)
+        try:
+            check_graph(seed, feed_count, tally)
+        except Exception as error:
+            tally["failures"] += 1
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            summary = " ".join(f"{error!r} {getattr(error, '__notes__', '')}".split())
+            print(f"seed {seed}: {place.name}:{place.lineno}: {summary:.500}", file=sys.stderr)
+        print(json.dumps(tally), flush=True)
+
+
+def _supervise(seed, case_count, feed_count):
+    tally = collections.Counter()
+    while tally["cases"] < case_count:
+        command = [sys.executable, "-m", __spec__.name, "--work", f"--seed={seed}", f"--feeds={feed_count}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as worker:
+            for line in worker.stdout:
+                tally.update(json.loads(line))
+                seed += 1
+                if tally["cases"] >= case_count:
+                    worker.kill()
+                    break
+        if worker.returncode == 1:
+            sys.exit("the worker could not start")
+        if worker.returncode and tally["cases"] < case_count:
+            print(f"seed {seed}: the process ended with status {worker.returncode}", file=sys.stderr)
+            tally.update(cases=1, failures=1)
+            seed += 1
+    return tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--cases", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0, help="of the first graph")
+    parser.add_argument("--feeds", type=int, default=160, help="for each graph with symbolic sizes")
+    parser.add_argument("--show", type=int, metavar="SEED")
+    parser.add_argument("--work", action="store_true", help=argparse.SUPPRESS)
+    options, tally = parser.parse_args(), collections.Counter()
+    if options.work:
+        return _work(options.seed, options.feeds)
+    if options.show is None:
+        tally = _supervise(options.seed, options.cases, options.feeds)
+    else:
+        print(random_graph(options.show)[0], flush=True)
+        check_graph(options.show, options.feeds, tally)
+    print(*(f"{count:8} {what}" for what, count in tally.most_common()), sep="\n")
+    return int(tally["failures"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
