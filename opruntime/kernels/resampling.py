@@ -4,12 +4,13 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import shapes
+from opruntime.ir import proofs, shapes
 from opruntime.ir.dims import Dim
 from opruntime.ir.types import FLOAT32, FLOAT64, is_integer
 from opruntime.kernels import memory
@@ -19,6 +20,8 @@ from opruntime.kernels.precision import accumulator
 _BLOCK = 1 << 16  # elements that go through all the passes together, so that they stay in cache
 _TIE = 1e-6  # a position this close to halfway between two cells is a tie that rounding has blurred
 _FINEST_EXACT_SCALE = 256  # scales in steps of 1/256 multiply in integers, which symbolic sizes can follow
+_FINEST_FRACTION = 4096
+_LONGEST_EXACT = 1 << 22  # up to here, float32's errors cannot carry length * p / q to the next whole number
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,14 @@ def scaled_length(length: Dim, scale: float) -> Dim | None:
     numerator, denominator = float(scale).as_integer_ratio()
     if denominator <= _FINEST_EXACT_SCALE:
         return length * numerator // denominator
-    return int(np.float32(length) * np.float32(scale)) if isinstance(length, int) else None
+    if isinstance(length, int):
+        return int(np.float32(length) * np.float32(scale))
+    # A scale such as 1/300 acts as that fraction, unless it was rounded down so far that whole results fall short.
+    fraction = Fraction(float(scale)).limit_denominator(_FINEST_FRACTION)
+    is_close = fraction > 0 and -(2**-25) < Fraction(float(scale)) / fraction - 1 <= 2**-24
+    if is_close and proofs.at_least(_LONGEST_EXACT, length * fraction.numerator):
+        return length * fraction.numerator // fraction.denominator
+    return None
 
 
 def resized_axes(rank: int, axes: Sequence[int] | None, entries: int) -> Sequence[int]:

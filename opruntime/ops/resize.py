@@ -34,7 +34,7 @@ _ATTRIBUTES = {
 }
 
 
-def _present(vector: Value | None) -> Value | None:
+def present(vector: Value | None) -> Value | None:
     """Opset 11 writes an empty tensor for an input that is left out."""
     return None if vector is None or (vector.has_rank and 0 in vector.dims) else vector
 
@@ -42,7 +42,7 @@ def _present(vector: Value | None) -> Value | None:
 def _resized_dims(
     shape: Sequence[Dim], scales: Value | None, sizes: Value | None, attributes: Mapping[str, Any]
 ) -> list[Dim | None]:
-    scales, sizes = _present(scales), _present(sizes)
+    scales, sizes = present(scales), present(sizes)
     target = sizes or scales
     if target is None or (scales and sizes and entries(sizes) and entries(scales)):
         raise Error("it needs exactly one of scales and sizes")
@@ -63,7 +63,7 @@ def _resized_dims(
 
 
 def _infer_resize(x: Value, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any) -> TensorType:
-    if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize" and _present(roi) is None:
+    if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize" and present(roi) is None:
         raise Error("tf_crop_and_resize needs a roi")
     return TensorType(x.dtype, _resized_dims(x.dims, scales, sizes, attributes))
 
@@ -80,7 +80,7 @@ def _resize_gradient(b: Builder, node: Node, dy: Value) -> Value:
 
 def _export_resize(b: Builder, x: Value, roi: Any = None, scales: Any = None, sizes: Any = None, **attrs: Any) -> Any:
     """Later opsets want unused inputs left out, and dropped the transformation that lies half a cell further on."""
-    inputs = (_present(roi), _unambiguous(b, x, _present(scales), attrs["axes"]), _present(sizes))
+    inputs = (present(roi), _unambiguous(b, x, present(scales), attrs["axes"]), present(sizes))
     shifted = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}.get(attrs["nearest_mode"])
     if (attrs["coordinate_transformation_mode"], attrs["mode"]) == ("tf_half_pixel_for_nn", "nearest") and shifted:
         attrs.update(coordinate_transformation_mode="half_pixel", nearest_mode=shifted)
@@ -133,7 +133,7 @@ def _export_adjoint(
     b: Builder, dy: Value, shape: Value, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any
 ) -> Value:
     """Resizing an identity matrix gives one axis's linear map, and a product with that is the axis's adjoint."""
-    scales, sizes = None if _present(sizes) else scales, _present(sizes)
+    scales, sizes = None if present(sizes) else scales, present(sizes)
     roi = roi if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize" else None
     listed = attributes.pop("axes")
     axes = range(dy.rank) if listed is None else shapes.axis_indices(listed, dy.rank)
