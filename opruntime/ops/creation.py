@@ -127,7 +127,7 @@ def _range_length(start: Any, limit: Any, delta: Any) -> Any:
     return proofs.floored(dims.ceil_divide(span, abs(delta)), 0)
 
 
-def _whole_number(value: Value) -> Dim | None:
+def whole_number(value: Value) -> Dim | None:
     """A scalar as a size. Exporters count through floats too, by casting a size."""
     if value.items is not None:
         item: Any = value.items[0]
@@ -137,7 +137,7 @@ def _whole_number(value: Value) -> Dim | None:
     if value.producer is None or value.producer.op.name != "Cast" or value.dtype not in (FLOAT32, FLOAT64):
         return None
     source = value.producer.operands[0]
-    number = _whole_number(source) if types.is_integer(source.dtype) else None
+    number = whole_number(source) if types.is_integer(source.dtype) else None
     exact_up_to = 2 ** (np.finfo(value.dtype).nmant + 1)
     exact = number is not None and proofs.at_least(exact_up_to, number) and proofs.at_least(number, -exact_up_to)
     return number if exact else None
@@ -149,13 +149,13 @@ def _infer_range(start: Value, limit: Value, delta: Value, *, stash_type: int) -
         raise Error("start, limit and delta must be scalars")
     numbers = [value.const.item() for value in inputs if value.const is not None]
     if len(numbers) < len(inputs):
-        numbers = [_whole_number(value) for value in inputs]
+        numbers = [whole_number(value) for value in inputs]
     known = None not in numbers and not isinstance(numbers[2], dims.Size)
     return TensorType(start.dtype, [_range_length(*numbers) if known else None])
 
 
 def _range_contents(start: Value, limit: Value, delta: Value, *, stash_type: int) -> np.ndarray | None:
-    first, stop, step = map(_whole_number, (start, limit, delta))
+    first, stop, step = map(whole_number, (start, limit, delta))
     if first is None or step is None:
         return None
     return np.array([first + i * step for i in range(_range_length(first, stop, step))], object)

@@ -93,18 +93,6 @@ def _axis(node: Node) -> int:
     return shapes.axis_index(node.attrs["axis"], node.operands[0].rank)
 
 
-def _picks_one(node: Node) -> bool:
-    return node.operands[1].contents is not None and node.operands[1].contents.size == 1
-
-
-@lowers("Gather", dtypes=ELEMENTS, data_inputs=1, accepts=_picks_one, kind="view")
-def _pick(r: Lowering, node: Node) -> View:
-    view, axis, (index,) = r.view(node.operands[0]), _axis(node), node.operands[1].items or ()
-    index = index + view.dims[axis] if dims.below(index, 0) else index
-    _within(r, view.dims[axis], index)
-    return reshape(r, view.slice(axis, index, 1), node.output.dims)
-
-
 @lowers("Concat", dtypes=ELEMENTS)
 def _concat(r: Lowering, node: Node) -> View:
     """Each input's producer writes straight into its slice."""

@@ -1,0 +1,78 @@
+"""Gather, its gradient and Range as generated code, against the NumPy tier."""
+
+import numpy as np
+import pytest
+
+import opruntime
+from tests.support import assert_tiers_agree, make_graph, normal, run
+
+pytestmark = pytest.mark.usefixtures("generated")
+
+
+def indices_into(length, *shape, dtype=np.int64):
+    return np.random.default_rng(0).integers(-length, length, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("index_shape", [(), (1,), (33,), (3, 5)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((11, 17), 0), ((4, 9, 15), 1), ((6, 7), -1), ((8,), 0), ((2, 7, 1), 1), ((3, 5000), 0)]
+)
+def test_gather_and_its_gradient(shape, axis, index_shape):
+    def both(b, x, indices):
+        y = b.Gather(x, indices, axis=axis)
+        return y, b.GatherGradient(y * y, indices, b.Shape(x), axis=axis)
+
+    assert_tiers_agree(both, normal(*shape, dtype=np.float32), indices_into(shape[axis], *index_shape))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.int64, np.float64])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_gather_from_views_of_any_dtype(dtype, axis):
+    def function(b, x, indices):
+        return b.Gather(b.Transpose(x[:, :, ::2], perm=[2, 0, 1]), b.Transpose(indices), axis=axis)
+
+    x = np.random.default_rng(0).integers(0, 3, (5, 6, 38)).astype(dtype)
+    assert_tiers_agree(function, x, indices_into(5, 3, 7, dtype=np.int32))
+
+
+def test_gather_from_a_stretched_tensor():
+    x, indices = normal(7, 1, dtype=np.float32), indices_into(7, 20)
+    for axis in (0, 1):
+        assert_tiers_agree(lambda b, x, i, axis=axis: b.Gather(b.Expand(x, [1, 18]), i, axis=axis), x, indices)
+
+
+@pytest.mark.parametrize("bad", [9, -10, 2**40, -(2**63)])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda b, x, indices: b.Gather(x, indices),
+        lambda b, x, indices: b.Gather(x, indices, axis=1),
+        lambda b, x, indices: b.GatherGradient(x, indices, [9, 9]),
+    ],
+)
+def test_an_index_out_of_range_is_reported(function, bad):
+    indices = np.array([*range(8), bad])
+    with pytest.raises(opruntime.Error, match=f"index {bad} is out of range"):
+        run(function, normal(9, 9, dtype=np.float32), indices, kernels="auto")
+
+
+def test_embeddings_with_positions_run_without_numpy():
+    words, positions = normal(50, 24, dtype=np.float32), normal(200, 24, dtype=np.float32)
+
+    def embed(b, tokens):
+        length = b.Squeeze(b.Shape(tokens, start=1), [0])
+        return b.Gather(words, tokens) + b.Gather(positions, b.Range(np.int64(2), length + 2, 1))
+
+    tokens = indices_into(50, 2, 99)
+    assert_tiers_agree(embed, tokens)
+    graph, feeds = make_graph(embed, tokens, dynamic=True)
+    assert all(step.kernel for step in opruntime.Session(graph)._trace(None, feeds))
+
+
+def test_ranges_of_symbolic_bounds():
+    def function(b, x):
+        length = b.Squeeze(b.Shape(x), [0])
+        down = b.Cast(b.Range(length, 0, -1), to=np.float32)
+        return x * down + b.Range(np.float32(0), b.Cast(length, to=np.float32), 1)
+
+    assert_tiers_agree(function, normal(100, dtype=np.float32), tolerance=0)
