@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir import Builder, TensorType, Value
+from opruntime.ir import Builder, Dim, TensorType, Value
 from opruntime.kernels.precision import accumulator
 from opruntime.kernels.recurrent import Activation, Primitives, Step
 from opruntime.ops.common import cast, int_vector, scalar, size_of
@@ -13,6 +13,10 @@ from opruntime.ops.control.bodies import close, declare
 from opruntime.ops.recurrent.layer import RANKS, Inputs, Layer
 
 MOST_UNROLLED_STEPS = 8
+
+
+def is_unrolled(steps: Dim) -> bool:
+    return isinstance(steps, int) and 1 <= steps <= MOST_UNROLLED_STEPS
 
 
 def expand(layer: Layer, b: Builder, *values: Value | None, **attributes: Any) -> tuple[Value, ...]:
@@ -42,8 +46,7 @@ def expand(layer: Layer, b: Builder, *values: Value | None, **attributes: Any) -
         projected = x @ b.Transpose(direction.w)
         sources = [projected if bias is None else projected + bias, *([] if running is None else [running])]
         initial = [start(state, index) for state in layer.initial_states(inputs)]
-        short = isinstance(x.dims[0], int) and 1 <= x.dims[0] <= MOST_UNROLLED_STEPS
-        y, states = (_unroll if short else _scan)(b, step, sources, initial, direction.backwards)
+        y, states = (_unroll if is_unrolled(x.dims[0]) else _scan)(b, step, sources, initial, direction.backwards)
         if running is not None:
             y, states = b.Where(running, y, 0), [b.Where(lengths > 0, state, 0) for state in states]
         results.append((y, *states))

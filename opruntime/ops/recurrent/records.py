@@ -51,11 +51,13 @@ def _export(layer: Layer, b: Builder, *values: Value | None, **attributes: Any) 
     return tuple(batch_first(b, b.apply(lookup(layer.name), steps_first(b, inputs), plain)))
 
 
-for _layer in (
+LAYERS = (
     Layer("RNN", recurrent.rnn_cell, gates=1, states=1, default_activations=("Tanh",)),
     Layer("GRU", recurrent.gru_cell, gates=3, states=1, default_activations=("Sigmoid", "Tanh")),
     Layer("LSTM", recurrent.lstm_cell, gates=4, states=2, default_activations=("Sigmoid", "Tanh", "Tanh")),
-):
+)
+
+for _layer in LAYERS:
     register(
         _layer.name,
         attributes={

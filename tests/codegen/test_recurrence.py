@@ -1,0 +1,78 @@
+"""Recurrent layers as generated code, against the NumPy tier."""
+
+import numpy as np
+import pytest
+
+import opruntime
+from tests.support import assert_close, assert_tiers_agree, make_graph, normal, run, run_graph
+
+pytestmark = pytest.mark.usefixtures("generated")
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+CELLS = [
+    ("LSTM", {}),
+    ("GRU", {}),
+    ("GRU", {"linear_before_reset": 1}),
+    ("RNN", {}),
+]
+
+
+def layer(name, steps, batch, hidden, complete=True, lengths=None, fed=False, **attributes):
+    """A function for `make_graph` and its arrays. The weights are constants unless they are `fed`."""
+    count, rows = 1 + (attributes.get("direction") == "bidirectional"), GATES[name] * hidden
+    shapes = [(count, rows, 5), (count, rows, hidden), (count, 2 * rows)]
+    weights = [normal(*shape, dtype=np.float32) / np.float32(hidden**0.5) for shape in shapes[: 2 + complete]]
+    states = 2 if name == "LSTM" else 1
+    arrays = [normal(steps, batch, 5, dtype=np.float32)]
+    arrays += [normal(count, batch, hidden, dtype=np.float32, seed=seed) for seed in range(states * complete)]
+    arrays = [x.swapaxes(0, 1) for x in arrays] if attributes.get("layout") else arrays
+
+    def function(b, x, *rest):
+        initial, given = rest[: states * complete], rest[states * complete :]
+        w, r, *bias = given or weights
+        return getattr(b, name)(x, w, r, *(bias or [None]), lengths, *initial, outputs=1 + states, **attributes)
+
+    return function, *arrays, *(weights if fed else [])
+
+
+@pytest.mark.parametrize(("name", "attributes"), CELLS)
+@pytest.mark.parametrize(
+    ("steps", "batch", "hidden", "direction"),
+    [(9, 1, 1, "forward"), (10, 3, 17, "reverse"), (11, 15, 70, "bidirectional"), (9, 131, 16, "forward")],
+)
+def test_sizes_and_directions(name, attributes, steps, batch, hidden, direction):
+    assert_tiers_agree(*layer(name, steps, batch, hidden, direction=direction, **attributes))
+
+
+@pytest.mark.parametrize(("name", "attributes"), CELLS)
+def test_batch_first_with_lengths(name, attributes):
+    options = {"layout": 1, "direction": "bidirectional", "lengths": np.int32([12, 0, 5, 1]), **attributes}
+    function, x, *states = layer(name, 12, 4, 17, **options)
+    x[2, 7] = x[0, 9, 0] = np.nan
+    assert_tiers_agree(function, x, *states)
+
+
+@pytest.mark.parametrize(("name", "attributes"), [*CELLS, ("RNN", {"activations": ["Relu"]})])
+@pytest.mark.parametrize("complete", [False, True])
+def test_fed_weights_and_missing_inputs(name, attributes, complete):
+    assert_tiers_agree(*layer(name, 9, 2, 17, complete=complete, fed=True, **attributes))
+
+
+def test_one_session_takes_any_length():
+    function, x, *states = layer("LSTM", 20, 3, 17)
+    graph, feeds = make_graph(function, x, *states, dynamic=True)
+    session = opruntime.Session(graph)
+    for steps in (20, 1, 2, 0):
+        shorter = {**feeds, "x0": x[:steps]}
+        assert_close(session.run(None, shorter), run_graph(graph, shorter))
+
+
+@pytest.mark.parametrize("length", [-1, 10])
+def test_a_length_out_of_range_is_reported(length):
+    with pytest.raises(opruntime.Error, match="sequence_lens"):
+        run(*layer("GRU", 9, 2, 17, lengths=np.int32([3, length])), kernels="auto")
+
+
+def test_a_long_layer_that_is_not_generated_takes_its_numpy_kernel():
+    graph, feeds = make_graph(*layer("LSTM", 20, 2, 4, clip=0.5))
+    assert [step.nodes[0].op.name for step in opruntime.Session(graph)._trace(None, feeds)] == ["LSTM"]
