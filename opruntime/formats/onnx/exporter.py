@@ -96,6 +96,8 @@ class _GraphWriter:
         proto = self._proto.node.add(op_type=op.name, input=inputs, output=map(self._name, node.outputs))
         if op.domain:
             proto.domain = op.domain
+        if node.is_gradient:
+            proto.metadata_props.add(key=interface.GRADIENT_MARK, value="1")
         if node.name:
             proto.name = self._file.node_names.claim(node.name)
         version = opsets.version(op.domain, op.name, self._file.versions[op.domain]) if op.standard else None

@@ -155,6 +155,8 @@ class _Importer:
         structure.check_depth(scope.depth)
         b, names, outer_name = scope.b, list(node.output), scope.b.node_name
         b.node_name = "/".join(filter(None, (scope.call_name, text(node.name))))
+        outer_gradient = b.makes_gradient
+        b.makes_gradient |= any(entry.key == interface.GRADIENT_MARK for entry in node.metadata_props)
         if scope.call_name is not None:
             self._count_expanded(1)
         try:
@@ -167,7 +169,7 @@ class _Importer:
                 raise Error(f"it has {len(outputs)} outputs, not {len(names)}")
         except KERNEL_FAULTS as error:
             raise _located(error, node, b.node_name) from (None if isinstance(error, Error) else error)
-        b.node_name = outer_name
+        b.node_name, b.makes_gradient = outer_name, outer_gradient
         return [(name, value) for name, value in zip(names, outputs) if name]
 
     def _count_expanded(self, count: int) -> None:

@@ -13,6 +13,8 @@ from opruntime.ir import Dim, Graph, Metadata, SequenceType, TensorType, Type, V
 from opruntime.ops.control.merging import shapeless
 
 MODEL_FIELDS = ("producer_name", "producer_version", "domain", "doc_string")
+GRADIENT_MARK = "opruntime.gradient"
+"""The key, in a node's metadata, that says that it is part of a backward pass. Other runtimes ignore it."""
 
 
 def declared_type(info: onnx.ValueInfoProto) -> Type | None:

@@ -126,7 +126,7 @@ class Survey:
         return size
 
     def _refuse_unsupported(self) -> None:
-        missing = sorted(key for key in self._operators if not _is_supported(*key))
+        missing = sorted(key for key in self._operators if not is_supported(*key))
         if not missing:
             return
         listed = ", ".join(repr(f"{domain}.{name}" if domain else name) for domain, name in missing)
@@ -136,7 +136,7 @@ class Survey:
         raise Error(message)
 
 
-def _is_supported(domain: str, name: str) -> bool:
+def is_supported(domain: str, name: str) -> bool:
     if (domain, name) == GRADIENT or upgrades.is_translated(domain, name):
         return True
     # Our own domain also holds operators that only a plan may use. No exported file names it.
