@@ -27,12 +27,17 @@ def graph_text(graph: Graph) -> str:
 
 def node_line(node: Node) -> str:
     """The node, leaving out its subgraphs and the attributes that have their default."""
-    arguments = [_operand(value) for value in node.inputs]
+    arguments = [*map(_operand, node.inputs), *attribute_texts(node)]
+    return f"{', '.join(map(_typed, node.outputs))} = {printable(node.op.name)}({', '.join(arguments)})"
+
+
+def attribute_texts(node: Node) -> list[str]:
+    texts = []
     for name, value in node.attrs.items():
         default = node.op.schema.attributes[name].default
         if name not in node.subgraphs and (isinstance(value, np.ndarray) or value != default):
-            arguments.append(f"{name}={_literal(value)}")
-    return f"{', '.join(map(_typed, node.outputs))} = {printable(node.op.name)}({', '.join(arguments)})"
+            texts.append(f"{name}={_literal(value)}")
+    return texts
 
 
 def _typed(value: Value) -> str:

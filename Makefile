@@ -1,0 +1,57 @@
+# Each target sets up what it needs in $(VENV). Python 3.11 or later and make are all that a machine must have.
+PYTHON ?= python3
+VENV ?= .venv
+FUZZ_CASES ?= 100000
+BIN := $(VENV)/bin
+
+.PHONY: help demo test lint format bench check-models fuzz catalogue
+
+help:  ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
+
+demo: $(VENV)/.installed  ## Run a model, then its gradient graph, checked numerically
+	$(BIN)/python graphs/demo.py
+
+test: $(VENV)/.installed-test  ## Run the tests
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.installed-test  ## Check style, types and import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-test  ## Format the code
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.installed-bench  ## Time opruntime against its peers; downloads PyTorch, OpenVINO and models
+	$(BIN)/python -m benchmarks $(ARGS)
+
+check-models: $(VENV)/.installed-bench  ## Hold real models to ONNX Runtime, and their gradients to PyTorch
+	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.gradient_agreement
+
+fuzz: $(VENV)/.installed-test  ## Run the seeded random tests at length, in subprocesses
+	$(BIN)/python -m tests.formats.test_mutations --cases $(FUZZ_CASES) --jobs 2
+
+catalogue: $(VENV)/.installed  ## Regenerate schemas/operators.json and operators.md from the registry
+	$(BIN)/python -m opruntime.tools.catalogue schemas
+
+# pip comes last into a new environment, so one that failed half way is made again.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	@touch $(VENV)/.installed $@
+
+# OpenVINO reports usage over the network unless its telemetry package is absent.
+$(VENV)/.installed-bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --editable '.[bench]'
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	@touch $(VENV)/.installed $(VENV)/.installed-test $@

@@ -1,0 +1,3 @@
+from opruntime.cli import main
+
+main()

@@ -1,0 +1,33 @@
+"""The `opruntime` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from opruntime.errors import Error
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports death by SIGINT and SIGPIPE
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 1 for a bad model or file or a failed check, and with 2 for bad usage."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        from opruntime.cli.app import app
+
+        try:
+            app(arguments, prog_name="opruntime")
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains
+        sys.exit(_PIPE_CLOSED)
+    except (Error, OSError, MemoryError) as error:
+        from opruntime.ir.shapes import printable
+
+        print(f"error: {printable(str(error)) or 'there is not enough memory'}", file=sys.stderr)
+        sys.exit(1)
