@@ -66,7 +66,7 @@ class Product(Kernel):
                     (tap | start).equals(0),
                     (tap + tap_count).equals(taps) & (start + length).equals(depth),
                 )
-                chunk = b + (panel * panel_size + (tap * depth + start) * tile.width)
+                chunk = b + (panel * panel_size + (tap * depth + start) * tile.b_step)
                 after = k.select(is_last, 0, (first_panel - panel) * panel_size) + tap_count * length * tile.width
                 following = chunk + k.select(panel + 1 < last_panel, panel_size, after)
                 ahead_span = tap_count * length * size("prefetch_step")

@@ -9,7 +9,7 @@ from opruntime.codegen.kernel import Routine
 from opruntime.codegen.language import I64, U8, Expr, Function
 from opruntime.codegen.machine import Machine
 
-_MOST_ROWS = 8  # each row needs a general register for its address
+MOST_ROWS = 8  # each row needs a general register for its address
 _MOST_VECTORS = 4
 _CHAINS = 8  # independent sums that keep two multiply-add units busy at a latency of four
 
@@ -31,6 +31,11 @@ class Tile(Routine):
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def b_step(self) -> int:
+        """The elements of `b` from one k to the next."""
+        return self.width
 
     @property
     def products_per_element(self) -> int:
@@ -79,7 +84,7 @@ def choose_tile(machine: Machine, dtype: np.dtype, columns: int) -> Tile:
     lanes = machine.lanes(dtype)
 
     def tile(vectors: int) -> Tile:
-        return Tile(dtype, min(_MOST_ROWS, (machine.registers - vectors - 1) // vectors), vectors, lanes)
+        return Tile(dtype, min(MOST_ROWS, (machine.registers - vectors - 1) // vectors), vectors, lanes)
 
     def time_for_a_row(tile: Tile) -> float:
         sums, loads = tile.rows * tile.vectors, tile.rows + tile.vectors

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opruntime.codegen.kernel import share_evenly
+from opruntime.codegen.narrow_tile import narrow_tile
 from opruntime.codegen.product import Product
 from opruntime.codegen.tile import Tile, choose_tile
 from opruntime.codegen.transpose import Pack
@@ -24,6 +25,20 @@ class Packed:
     view: View
     tile: Tile
     batch_rank: int
+
+
+def pack_for_rows(r: Lowering, b: View, batch_rank: int) -> Packed:
+    """Like `pack`, for a left operand that is contiguous along its depth, which opens the narrow tile to it."""
+    tile = narrow_tile_for(r, b, batch_rank)
+    if tile is None:
+        return pack(r, b, batch_rank)
+    by_column = r.dense(b, [*range(batch_rank), b.rank - 1, *range(batch_rank, b.rank - 1)])
+    return Packed(by_column.split(batch_rank, 1, b.dims[batch_rank]), tile, batch_rank)
+
+
+def narrow_tile_for(r: Lowering, b: View, batch_rank: int) -> Tile | None:
+    sizes: Any = (dims.product(b.dims[batch_rank:-2]), *b.dims[-2:])
+    return narrow_tile(r.machine, b.dtype, *sizes) if all(isinstance(size, int) for size in sizes) else None
 
 
 def pack(r: Lowering, b: View, batch_rank: int, tile: Tile | None = None) -> Packed:

@@ -11,7 +11,7 @@ from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
 from opruntime.lowering import winograd
 from opruntime.lowering.lowering import Lowering
-from opruntime.lowering.products import multiply, pack
+from opruntime.lowering.products import multiply, narrow_tile_for, pack, pack_for_rows
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import pad_with
 from opruntime.lowering.stencils import channels_last, in_order, slide
@@ -53,7 +53,7 @@ def convolve(r: Lowering, x: View, w: View, bias: View | None, windows: Sequence
         slide(r, "weighted", x, windows, target, weights, _with_bias(r, target, bias))
         return
     side = winograd.choose_patch(r, x, w, windows, [r.estimate(size) for size in target.dims[:-1]])
-    if groups == 1 and side is not None:
+    if groups == 1 and side is not None and narrow_tile_for(r, w, 1) is None:
         weights = w.permute(range(1, w.rank))
         winograd.convolve(r, r.contiguous_last(x), weights, windows, target, side, _with_bias(r, target, bias))
         return
@@ -85,7 +85,7 @@ def convolve_on_tile(
         x, (last,) = _padded(r, x, [last], padding)
         windows = [*windows[:-1], last]
     x = r.contiguous_last(x).split(x.rank - 1, groups, inputs)
-    a, packed = _taps(x, windows, counts), pack(r, w, 1, tile)
+    a, packed = _taps(x, windows, counts), pack(r, w, 1, tile) if tile else pack_for_rows(r, w, 1)
     if joins_taps:  # neighbouring pixels are contiguous, so the last axis's taps and the channels are one run
         depth = last.size * inputs
         a = a.restride([*a.dims[:-2], 1, depth], [*a.strides[:-2], 0, 1])
