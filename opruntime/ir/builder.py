@@ -45,9 +45,28 @@ class Builder:
         self.node_name = ""
         """The name for new nodes, so that messages about a rewritten node still name the one in the user's model."""
         self._captured: dict[Value, Value] = {}
+        self._copied: dict[str, Value] = {}
         self._taken: set[str] = set()
         self._reserved: set[str] = set()
         self._serials = itertools.count(1)
+
+    @staticmethod
+    def from_graph(graph: Graph) -> Builder:
+        """A Builder that holds a copy of the graph, so that nodes can be added. `value` finds its values."""
+        from opruntime.ir import rewriting  # which is written with the Builder
+
+        if not isinstance(graph, Graph):
+            raise Error(f"from_graph takes a Graph, not {type(graph).__name__}; use opruntime.load")
+        b, copies = rewriting.start_copy(graph)
+        rewriting.copy_nodes(b, graph.nodes, copies)
+        b._copied = {name: rewriting.copy_of(b, value, copies) for name, value in graph.values.items()}
+        return b
+
+    def value(self, name: str) -> Value:
+        """The input, weight or computed value of that name."""
+        if isinstance(name, str) and name in self._copied:
+            return self._copied[name]
+        return Graph(tuple(self.inputs), (), tuple(self.nodes)).value(name)
 
     def input(self, name: str, dtype: Any, shape: Iterable[Any] | None = None, default: Any = None) -> Value:
         """Declare an input. A size is an int, a name or None, and no shape at all leaves the rank open."""

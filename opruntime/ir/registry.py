@@ -128,6 +128,12 @@ def register(name: str, schema: Schema | None = None, **fields: Any) -> Operator
     return record
 
 
+def unregister(name: str, domain: str) -> None:
+    """Forget an operator, if there is one. Graphs that use it keep its record."""
+    if (record := _operators.pop((domain, name), None)) is not None and _by_name.get(name) is record:
+        del _by_name[name]
+
+
 @functools.cache
 def load_builtins() -> None:
     """Register our own operators. They are written with the Builder, so they load when first looked up."""
