@@ -1,0 +1,6 @@
+"""Tuning a graph's weights. docs/training.md describes it."""
+
+from opruntime.training.optimizers import SGD, AdamW
+from opruntime.training.trainer import Trainer
+
+__all__ = ["SGD", "AdamW", "Trainer"]
