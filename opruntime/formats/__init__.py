@@ -1,11 +1,15 @@
 """Model files, in and out."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from google.protobuf.message import Message
 from onnx import ModelProto
 
 from opruntime.errors import Error
+from opruntime.formats.caffe2.reading import read_net, recognised_net
 from opruntime.formats.files import Bytes, FilePath
 from opruntime.formats.onnx.exporter import export_model
 from opruntime.formats.onnx.importer import import_model
@@ -16,9 +20,22 @@ from opruntime.ir import Graph
 __all__ = ["load", "save", "to_onnx"]
 
 
-def load(model: FilePath | Bytes | ModelProto) -> Graph:
-    """Read an ONNX model of any opset. A path's extension tells a text format from the binary one."""
-    return import_model(*read_model(model))
+def load(
+    model: FilePath | Bytes | Message,
+    init: FilePath | Bytes | Message | None = None,
+    shapes: Mapping[str, Sequence[Any]] | FilePath | None = None,
+) -> Graph:
+    """Read an ONNX model of any opset, or a Caffe2 net. A path's extension tells a text format from the binary one.
+
+    A Caffe2 net takes its weights from the net `init`. `shapes` maps its inputs' names to their shapes, or is the path
+    of a value_info.json; by default that is the one beside the net, if there is one.
+    """
+    net = recognised_net(model) if init is None and shapes is None else read_net(model)
+    if net is None:
+        return import_model(*read_model(model))
+    from opruntime.formats.caffe2.importer import import_net  # an ONNX model need not wait for this to load
+
+    return import_net(net, None if init is None else read_net(init), model, shapes)
 
 
 def to_onnx(graph: Graph, opset: int | None = None) -> ModelProto:

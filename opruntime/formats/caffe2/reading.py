@@ -1,0 +1,80 @@
+"""From a path, bytes or a message to a NetDef, and telling a Caffe2 net from an ONNX model."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import message, text_format
+
+from opruntime.errors import Error
+from opruntime.formats import files
+
+_TEXT_EXTENSIONS = (".pbtxt", ".prototxt", ".textproto", ".txtpb", ".txt")
+_NET_STARTS = (b"\x0a", b"\x12")  # the tags of a NetDef's name and operators; an ONNX model starts with 0x08
+_OPERATOR_FIELD = re.compile(r"\bop\s*:?\s*[{<\[]")
+# Strings and comments are matched too, so that a name inside one is passed over.
+_OLD_FIELD = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*|\b(?P<old>cuda_gpu_id|hip_gpu_id)\b""")
+
+
+def recognised_net(source: Any) -> Any:
+    """The net that the source holds, or None if it does not look like one."""
+    if _is_net_message(source):
+        return read_net(source)
+    if not isinstance(source, str | os.PathLike | files.Bytes):
+        return None
+    with files.opened(source) as stream:
+        if _is_text(source):
+            text = _decoded(stream.read())
+            return read_net(source) if _OPERATOR_FIELD.search(text) and "ir_version" not in text else None
+        if stream.read(1) not in _NET_STARTS:
+            return None
+    try:
+        net = read_net(source)
+    except Error:
+        return None
+    return net if net.op and all(op.type for op in net.op) else None
+
+
+def read_net(source: Any) -> Any:
+    """A path's extension tells the text format from the binary one."""
+    from opruntime.formats.caffe2.messages import NetDef  # loading an ONNX model need not build the classes
+
+    if isinstance(source, NetDef):
+        return source
+    if _is_net_message(source):
+        return NetDef.FromString(source.SerializeToString())
+    if not isinstance(source, str | os.PathLike | files.Bytes):
+        raise Error(f"a Caffe2 net is a path, bytes or a NetDef, not {type(source).__name__}")
+    with files.opened(source) as stream:
+        data = stream.read()
+    try:
+        if _is_text(source):
+            return text_format.Parse(_with_new_field_names(_decoded(data)), NetDef())
+        net = NetDef.FromString(data)
+    except (message.Error, text_format.Error, ValueError, RecursionError) as error:
+        raise Error(
+            f"{files.describe(source)} is not a Caffe2 net, or is truncated or damaged: {error!s:.300}"
+        ) from None
+    if not net.op and not data.startswith(_NET_STARTS):
+        raise Error(f"{files.describe(source)} is not a Caffe2 net. An ONNX model takes neither `init` nor `shapes`")
+    return net
+
+
+def _is_net_message(source: Any) -> bool:
+    return isinstance(source, message.Message) and source.DESCRIPTOR.full_name == "caffe2.NetDef"
+
+
+def _is_text(source: files.FilePath | files.Bytes) -> bool:
+    return not isinstance(source, files.Bytes) and Path(source).suffix.lower() in _TEXT_EXTENSIONS
+
+
+def _decoded(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def _with_new_field_names(text: str) -> str:
+    if "_gpu_id" not in text:
+        return text
+    return _OLD_FIELD.sub(lambda match: "device_id" if match["old"] else match[0], text)
