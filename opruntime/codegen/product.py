@@ -134,7 +134,8 @@ class Product(Kernel):
         self, machine: Machine, threads: int, batch: int, rows: int, taps: int, depth: int, columns: int, a_step: int
     ) -> dict[str, Any]:
         tiles, panels = ceil_divide(rows, self.tile.rows), ceil_divide(columns, self.tile.width)
-        cycles = rows * panels * self.tile.vectors * (taps * depth / 2 + self.formula.cycles)
+        # With only a few rows, the time goes into reading b.
+        cycles = max(rows, self.tile.rows) * panels * self.tile.vectors * (taps * depth / 2 + self.formula.cycles)
         wanted = ceil_divide(task_count(batch * cycles, threads), batch)
         if rows >= columns:  # each thread keeps to its own rows, and reads all of b
             blocks = max(ceil_divide(tiles, 2 * _TILES_IN_BLOCK), min(wanted, ceil_divide(tiles, _TILES_IN_BLOCK)))

@@ -15,7 +15,9 @@ def convert(name: str, data: Any, type_: Type) -> Any:
     """The feed in its run-time form, if it is of the type."""
     if isinstance(type_, TensorType):
         array = (
-            data if type(data) is np.ndarray and data.dtype == type_.dtype != STRING else _as_array(name, data, type_)
+            data
+            if type(data) is np.ndarray and data.dtype is type_.dtype is not STRING
+            else _as_array(name, data, type_)
         )
         if type_.dims is not None and array.shape != type_.dims and not _fits(array.shape, type_.dims):
             raise Error(

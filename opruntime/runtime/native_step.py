@@ -1,6 +1,7 @@
 """The step of a plan that runs a region of generated kernels."""
 
 import ctypes
+import functools
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,8 @@ from opruntime.runtime.sizes import PerSizes, Sizes, symbols_in
 from opruntime.runtime.table import Bound, Table
 from opruntime.runtime.weights import Holders, allocate_constants, run_setup
 
+_SMALL_OUTPUT = 1 << 16  # bytes; too few to be worth recycling
+_DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_int64.from_address
 _CANARY = 0xFF  # as a float it is NaN, so reading it shows too
 
 
@@ -63,20 +66,25 @@ class NativeStep:
         starts = [bound.start + 8 * word for word in records]
         run_setup(region, lambda index: self._launch(bound, bases, *starts[index : index + 2]), holders)
 
-    def _bind(self, sizes: Sizes) -> tuple[Bound, list[tuple[int, ...]]]:
-        shapes = [tuple(dims.evaluate(size, sizes) for size in shape) for shape in self._output_shapes]
-        return self._table.bind(sizes), shapes
+    def _bind(self, sizes: Sizes) -> tuple[Bound, list[Callable[[], np.ndarray]]]:
+        """The table, and a function that allocates each output."""
+        allocators: list[Callable[[], np.ndarray]] = []
+        for symbolic, (_, dtype, _) in zip(self._output_shapes, self._outputs):
+            shape = tuple(dims.evaluate(size, sizes) for size in symbolic)
+            try:
+                size = memory.check_size(shape, dtype)
+            except Error:
+                raise PlanDoesNotApplyError(because_of_data=True) from None  # the NumPy tier names the node
+            allocate = _guarded_empty if table.GUARD_BYTES else np.empty if size < _SMALL_OUTPUT else memory.empty
+            allocators.append(functools.partial(allocate, shape, dtype))
+        return self._table.bind(sizes), allocators
 
     def __call__(self, values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
-        bound, shapes = self._bound(sizes)
+        bound, allocators = self._bound(sizes)
         arrays = [
             _dense(values[slot] if order is None else values[slot].transpose(order)) for slot, order in self._inputs
         ]
-        try:
-            allocate = _guarded_empty if table.GUARD_BYTES else memory.empty
-            outputs = [allocate(shape, dtype) for shape, (_, dtype, _) in zip(shapes, self._outputs)]
-        except Error:
-            raise PlanDoesNotApplyError(because_of_data=True) from None
+        outputs = [allocate() for allocate in allocators]
         workspace = self._take_workspace(bound.workspace_bytes)
         bases = self._bases(0, 0, workspace[1], *map(_address, arrays + outputs))
         if table.GUARD_BYTES:
@@ -149,9 +157,8 @@ def _dense(array: np.ndarray) -> np.ndarray:
 
 
 def _address(array: np.ndarray) -> int:
-    if array.flags.writeable:  # three times quicker, which shows on models that take microseconds
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    return array.ctypes.data
+    """The first field of NumPy's array struct. `array.ctypes.data` takes ten times as long, which small models show."""
+    return _word_at(id(array) + _DATA_FIELD).value
 
 
 def _guarded_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

@@ -100,4 +100,4 @@ def plain_plan(problem: Problem, kernel_for: KernelMaker) -> Plan:
     check_static_sizes(nodes)
     steps = [NumpyStep(node, kernel_for(node, problem.settings), slots) for node in nodes]
     outputs = [slots[value] for value in graph.outputs]
-    return Plan(steps, slots.constants, len(graph.inputs), outputs, None)
+    return Plan(steps, slots.constants, len(graph.inputs), outputs)

@@ -33,7 +33,8 @@ class Program:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._plain: Plan | None = None
-        self._tuned: dict[tuple[int, ...], list[Plan]] = {}
+        self._tuned: dict[tuple[int, ...], list[Plan | None]] = {}
+        """For each set of the open ranks, the plans in the order to try them. None is an attempt that failed."""
         self._tensors = [i for i, value in enumerate(problem.inputs) if isinstance(value.type, TensorType)]
         self._open_ranks = [i for i in self._tensors if not problem.inputs[i].has_rank]
         nodes = needed_nodes(problem.graph.nodes, problem.outputs, problem.inputs)
@@ -45,31 +46,29 @@ class Program:
         if not (self._problem.settings.generates and self._is_large and not self._open_ranks and self._plans((), [])):
             self._plain_plan()
 
-    def run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any], for_caller: bool = False) -> list[Any]:
         watch = context.watch.get()
         if watch is not None:
             watch.check_deadline()
         if self._problem.settings.generates and (self._is_large or any(inputs[i].size >= TINY for i in self._tensors)):
-            outputs = self._run_tuned(inputs, watch)
+            outputs = self._run_tuned(inputs, watch, for_caller)
             if outputs is not None:
                 return outputs
-        return self._run_plain(inputs, watch)
+        return self._plain_plan().run(inputs, watch, for_caller)
 
-    def _run_plain(self, inputs: Sequence[Any], watch: Watch | None) -> list[Any]:
-        plan = self._plain_plan()
-        return plan.run(*plan.enter(inputs), watch)
-
-    def _run_tuned(self, inputs: Sequence[Any], watch: Watch | None) -> list[Any] | None:
-        plans = self._plans(tuple(inputs[i].ndim for i in self._open_ranks), inputs)
+    def _run_tuned(self, inputs: Sequence[Any], watch: Watch | None, for_caller: bool) -> list[Any] | None:
+        plans = self._plans(tuple(inputs[i].ndim for i in self._open_ranks) if self._open_ranks else (), inputs)
         for tried in range(_MOST_PLANS if plans else 0):
-            is_new = tried == len(plans)
-            if is_new and not self._add_plan(plans, tried, inputs, watch):
-                return None
+            if is_new := tried == len(plans):
+                self._add_plan(plans, tried, inputs, watch)
             try:
-                return plans[tried].run(*plans[tried].enter(inputs), watch)
+                if (plan := plans[tried]) is not None:
+                    return plan.run(inputs, watch, for_caller)
             except PlanDoesNotApplyError as failure:
-                if failure.because_of_data or is_new:
-                    return None
+                if failure.because_of_data:
+                    break
+            if is_new:
+                break
         return None
 
     def _plain_plan(self) -> Plan:
@@ -78,7 +77,7 @@ class Program:
                 self._plain = self._plain or plain_plan(self._problem, kernel_for)
         return self._plain
 
-    def _plans(self, open_ranks: tuple[int, ...], inputs: Sequence[Any]) -> list[Plan]:
+    def _plans(self, open_ranks: tuple[int, ...], inputs: Sequence[Any]) -> list[Plan | None]:
         if open_ranks not in self._tuned:
             with planning_lock:
                 if open_ranks not in self._tuned:
@@ -86,14 +85,13 @@ class Program:
                     self._tuned[open_ranks] = [first] if first else []
         return self._tuned[open_ranks]
 
-    def _add_plan(self, plans: list[Plan], count: int, inputs: Sequence[Any], watch: Watch | None) -> bool:
+    def _add_plan(self, plans: list[Plan | None], count: int, inputs: Sequence[Any], watch: Watch | None) -> None:
         """Plan for sizes that broke every bet so far. A plain run shows them all, or reports why they are wrong."""
         shapes = {self._problem.inputs[i].name: inputs[i].shape for i in self._tensors}
-        self._run_plain(inputs, dataclasses.replace(watch or Watch(), shapes=shapes, timings=None))
+        self._plain_plan().run(inputs, dataclasses.replace(watch or Watch(), shapes=shapes, timings=None), False)
         with planning_lock:
-            if len(plans) == count and (plan := self._tune(inputs, shapes)) is not None:
-                plans.append(plan)
-        return len(plans) > count
+            if len(plans) == count:
+                plans.append(self._tune(inputs, shapes))
 
     def _tune(self, inputs: Sequence[Any], examples: dict[str, tuple[int, ...]]) -> Plan | None:
         from opruntime.codegen import machine

@@ -95,7 +95,7 @@ class Session:
         return timings
 
     def _run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], watch: Watch | None) -> list[Any]:
-        if isinstance(output_names, str) or not isinstance(feeds, dict | Mapping):
+        if isinstance(output_names, str) or not isinstance(feeds, (dict, Mapping)):
             raise Error(_USAGE)
         try:
             key = (() if output_names is None else tuple(output_names), *feeds)
@@ -108,8 +108,7 @@ class Session:
             edge.check_shared_sizes(call.inputs, arrays, call.shared_sizes)
         threads, watching = pool.threads.set(self._settings.threads), context.watch.set(watch)
         try:
-            with np.errstate(all="ignore"):
-                return edge.owned(call.program.run(arrays), arrays)
+            return call.program.run(arrays, for_caller=True)
         finally:
             context.watch.reset(watching)
             pool.threads.reset(threads)

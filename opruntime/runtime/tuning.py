@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.codegen.machine import Machine
-from opruntime.ir import Node, Value, dims
+from opruntime.ir import Node, TensorType, Value, dims
 from opruntime.ir.assumptions import Assumptions
 from opruntime.ir.dims import Atom, Dim
 from opruntime.ir.types import FLOAT32, FLOAT64
@@ -28,8 +28,10 @@ Shape = tuple[int, ...]
 SMALLEST_REGION = 1024
 """Elements in a region's largest tensor below which a few NumPy calls are as quick, and need no compiling."""
 _FEW_NODES = 8
+_ROOM_TO_GROW = 256  # a batch is guessed to be 1, but the same plan serves thousands of rows
 _COUNTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression")
-_EXPANDED_DTYPES = (FLOAT32, FLOAT64, np.dtype(np.int8), np.dtype(np.uint8))
+_KEPT_WHOLE = ("STFT",)  # its parts would still wait for NumPy, and round more often
+_EXPANDED_DTYPES = (FLOAT16, FLOAT32, FLOAT64, np.dtype(np.int8), np.dtype(np.uint8))
 
 
 def tuned_plan(
@@ -100,17 +102,18 @@ def _input_dims(
 def _expands(node: Node, inputs: Any) -> bool:
     """A composite's parts fuse with their neighbours, where generated code has their dtype."""
     first, rule = node.operands[0] if node.operands else None, rule_for(node)
-    if first is None or not first.has_rank or first.dtype not in _EXPANDED_DTYPES:
+    if first is None or not first.has_rank or first.dtype not in _EXPANDED_DTYPES or node.op.name in _KEPT_WHOLE:
         return False
     return rule is None or (rule.expands is not None and rule.expands(node))
 
 
-def _widens(node: Node, inputs: Any) -> np.dtype | None:
+def _widens(node: Node) -> np.dtype | None:
     """The narrow dtype of a node that generated code can compute only in float32."""
-    if not node.operands or not all(value.has_rank for value in (*node.operands, *node.outputs)):
+    is_tensors = all(isinstance(value.type, TensorType) for value in (*node.operands, *node.outputs))
+    if not node.operands or not is_tensors or node.subgraphs:
         return None
     dtype, rule = node.operands[0].dtype, rule_for(node)
-    if node.op.name == "MaxPool" and dtype.itemsize == 1:
+    if (node.op.name == "MaxPool" and dtype.itemsize == 1) or (node.op.name == "Resize" and dtype == FLOAT16):
         return dtype
     if dtype != FLOAT16 or node.op.quantised or node.is_random:
         return None
@@ -139,7 +142,8 @@ def _lower(
 def _is_worth_generating(stage: Stage, bets: Assumptions) -> bool:
     computing = [node for node in stage.nodes if rule_for(node).kind != "view"]  # type: ignore[union-attr]
     tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
-    largest = max((bets.estimate(dims.product(value.dims)) for value in tensors), default=-1)
+    sizes = [dims.product(value.dims) for value in tensors]
+    largest = max((n if isinstance(n, int) else bets.estimate(n) * _ROOM_TO_GROW for n in sizes), default=-1)
     return largest >= SMALLEST_REGION or len(computing) > _FEW_NODES
 
 
@@ -200,4 +204,6 @@ def _assemble(
     for place, listed in guards.items():
         place.guard(listed)
     outputs = [slots[value] for value in graph.outputs]
-    return Plan(steps, slots.constants, len(graph.inputs), outputs, entry)
+    is_native = all(isinstance(step, NativeStep) for step in steps)
+    is_native &= len({slot for step in steps for slot in step.writes}.intersection(outputs)) == len(outputs)
+    return Plan(steps, slots.constants, len(graph.inputs), outputs, entry, is_native)
