@@ -6,9 +6,10 @@ then the arguments, in the order in which the kernel first asked for them. Tasks
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -52,6 +53,11 @@ class Routine(ABC):
 
 class Kernel(Routine):
     """A routine that runs one task of a launch."""
+
+    @functools.cache  # noqa: B019 - kernels live as long as their code, which is never unloaded
+    def shared(self) -> Self:
+        """One instance for all equal kernels, so that a table can tell which launches have the same schedule."""
+        return self
 
     def function(self, machine: Machine) -> Task:
         k = Task(machine)

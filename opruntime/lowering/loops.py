@@ -28,7 +28,7 @@ def loops_launch(machine: Machine, step: FormulaStep) -> Launch:
     if not across_lanes and isinstance(length, int):
         # Several vectors side by side make independent sums, and read longer pieces of each row.
         lanes *= 4 if length >= 16 * lanes else 2 if length >= 4 * lanes else 1
-    kernel = Loops(formula, lanes, len(kept), len(reduced), across_lanes)
+    kernel = Loops(formula, lanes, len(kept), len(reduced), across_lanes).shared()
     counts = (dims.product(kept_sizes), dims.product(reduced_sizes), length)
     launch = Launch(kernel, {**arguments, "shape": [*kept_sizes, *reduced_sizes, length]}, kernel.schedule, counts)
     if across_lanes and kept and (not step.reduced or max(kept) < min(step.reduced)):

@@ -106,9 +106,10 @@ def multiply(
     r.require_same(a.dims[target.rank - 1 :], b.view.dims[b.batch_rank + 1 : -1])
     r.require_same(a.dims[: target.rank - 1], target.dims[:-1])
     arguments: dict[str, Any] = {"a": a, "b": b.view, "tile": tile, "a_step": a.strides[-1]}
-    borders = [r.filled(padding, a.dtype, depth)] if windows else []
+    inputs = [a, b.view]
     if windows:
-        arguments["zeros"] = borders[0]
+        arguments["zeros"] = r.filled(padding, a.dtype, depth)
+        inputs.append(arguments["zeros"])
         for name in ("stride", "dilation", "begin", "length"):
             arguments[f"{name}s"] = [getattr(window, name) for window in windows]
 
@@ -131,7 +132,7 @@ def multiply(
         ):
             arguments[name] = [0 if axis is None else view.strides[axis] for axis in axes]
         formula, bound = write_formula(step.stores, [*batch, *results, target.rank - 1])
-        kernel = Product(tile, formula, len(batch), len(rows), len(tapped), len(results), bool(windows))
+        kernel = Product(tile, formula, len(batch), len(rows), len(tapped), len(results), bool(windows)).shared()
         counts = [dims.product(arguments[f"{name}_shape"]) for name in ("batch", "row")]
         aligned = aligned_buffers(operands, [a, b.view]) if windows else aligned_buffers([a, *operands], [b.view])
         by_rows = Rows(*counts, aligned, kernel.cut_rows, tile.rows, taps * depth * columns * a.dtype.itemsize)
@@ -147,4 +148,4 @@ def multiply(
             rows=by_rows,
         )
 
-    r.produce(build, [a, b.view, *borders], target, term or Term("source", target.dtype))
+    r.produce(build, inputs, target, term or Term("source", target.dtype))

@@ -54,7 +54,9 @@ def slide(
 
     def build(step: FormulaStep) -> Launch:
         formula, bound = write_formula(step.stores, range(target.rank))
-        kernel = Stencil(combine, x.dtype, formula, len(windows), unrolled if isinstance(last.size, int) else None)
+        kernel = Stencil(
+            combine, x.dtype, formula, len(windows), unrolled if isinstance(last.size, int) else None
+        ).shared()
         sizes = (dims.product(target.dims[:-2]), target.dims[-2], channels, window_rows, last.stride, last.span)
         flops = target.size * window_rows * last.size * (1 if weights is None else 2)
         return Launch(kernel, {**arguments, **bound}, kernel.schedule, sizes, flops)
