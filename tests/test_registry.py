@@ -1,0 +1,65 @@
+"""Every operator has a gradient that some test checks, or says why it has none."""
+
+import importlib
+from pathlib import Path
+
+import numpy as np
+
+import opruntime
+from opruntime.formats.onnx import opsets
+from opruntime.ir import NoGradient, registry
+from tests.support import make_graph
+
+CHECKED_ELSEWHERE = {
+    "Allreduce": ("tests.training.test_distributed", "test_two_ranks_reach_the_weights_of_one_process"),
+}
+"""Operators that no table of cases can hold, with the test that checks each one's gradient."""
+
+
+def built_in_operators():
+    return [op for op in registry.operators() if op.domain in (registry.OWN_DOMAIN, *opsets.NEWEST)]
+
+
+def gradient_cases():
+    tests = Path(__file__).parent
+    for path in sorted([*tests.glob("ops/test_*.py"), *tests.glob("autodiff/test_*.py")]):
+        module = importlib.import_module(f"tests.{path.parent.name}.{path.stem}")
+        for function, *rest in getattr(module, "GRADIENT_CASES", {}).values():
+            yield function, [array for array in rest if isinstance(array, np.ndarray | np.generic)]
+
+
+def differentiated_operators(monkeypatch):
+    """The operators that the sweep passes through when each case is differentiated twice, as its test does."""
+    from opruntime.ir import sweep
+
+    met, input_gradients = set(), sweep._input_gradients
+
+    def record(b, node, *rest):
+        met.add(node.op)
+        return input_gradients(b, node, *rest)
+
+    monkeypatch.setattr(sweep, "_input_gradients", record)
+    for function, arrays in gradient_cases():
+        graph, _ = make_graph(function, *arrays, dynamic=True)
+        for level in range(2):
+            of, wrt = ([v.name for v in values if v.dtype.kind == "f"] for values in (graph.outputs, graph.inputs))
+            graph = opruntime.grad(graph, {name: f"seed{level}_{i}" for i, name in enumerate(of)}, wrt)
+    return met
+
+
+def test_every_operator_has_a_checked_gradient_or_a_reason(monkeypatch):
+    checked = differentiated_operators(monkeypatch)
+    unchecked = [
+        op.name
+        for op in built_in_operators()
+        if not (isinstance(op.gradient, NoGradient) and op.gradient.reason)
+        and op not in checked
+        and op.name not in CHECKED_ELSEWHERE
+    ]
+    assert not unchecked, f"add to a GRADIENT_CASES table, or give a NoGradient: {unchecked}"
+
+
+def test_the_named_tests_exist():
+    for name, (module, test) in CHECKED_ELSEWHERE.items():
+        assert registry.find(name) is not None
+        assert callable(getattr(importlib.import_module(module), test))
