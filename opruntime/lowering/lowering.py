@@ -225,10 +225,11 @@ class Lowering:
         # Reductions of one tensor, such as its minimum and its maximum, share a pass.
         recent = self.steps[0 if last is None else last.position + 1 :][-_RECENT:] if term.op in REDUCTIONS else []
         for step in (last, *recent):
-            if isinstance(step, FormulaStep) and step.is_gradient == self._node.is_gradient:
-                if (stored := step.join(term, place)) is not None:
-                    self._attribute(step)
-                    return stored.restride(own_sizes, stored.strides)
+            if not isinstance(step, FormulaStep) or step.is_gradient != self._node.is_gradient:
+                continue
+            if (stored := step.join(term, place)) is not None:
+                self._attribute(step)
+                return stored.restride(own_sizes, stored.strides)
         lead = max(loads, key=_lead_rank, default=None)
         stored = place(lead)
         if term.op != "load" or not self._transposed(term.payload, stored):
@@ -286,7 +287,7 @@ class Lowering:
 
 
 def _is_quicker_repeated(term: Term) -> bool:
-    """Whether a broadcast term, such as the product of two scales, is too slight for a step that would break a fusion."""
+    """Whether a broadcast term, such as a product of two scales, is too slight to be worth a step of its own."""
     is_slight = term.op in ("multiply", "cast") and all(argument.op == "load" for argument in term.arguments)
     return is_slight and not all(view.buffer.is_constant for view in term.loads)
 

@@ -55,7 +55,7 @@ def _assembled(r: Lowering, codes: View, count: Dim, dtype: np.dtype) -> View:
 
 
 def left_words(r: Lowering, codes: View, dtype: np.dtype) -> View:
-    """The left operand, where it lies if possible. Past the depth a word holds anything, for the right one has zeros."""
+    """The left operand, in place if possible. Past the depth it holds anything, since the right one has zeros."""
     if codes.dtype == dtype and (words := codes.reinterpret(I32)) is not None:
         return words
     key, group, depth = ("left words", codes, dtype), _codes_per_word(dtype), codes.dims[-1]

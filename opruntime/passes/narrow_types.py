@@ -34,18 +34,16 @@ class _Quantised:
 
 
 class NarrowTypeSimplifier(Simplifier):
-    """`widens(node, inputs)` gives the dtype that a node should swap for float32, if there is one."""
+    """`widens(node)` gives the dtype that a node should swap for float32, if there is one."""
 
-    def __init__(
-        self, expands: Callable[[Node, Inputs], bool], widens: Callable[[Node, Inputs], np.dtype | None]
-    ) -> None:
+    def __init__(self, expands: Callable[[Node, Inputs], bool], widens: Callable[[Node], np.dtype | None]) -> None:
         super().__init__(expands)
         self._widens = widens
         self._quantised: dict[Value | None, _Quantised] = {}
 
     def _simplify(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
         name = node.op.name if node.op.domain == "" else None
-        if (narrow := self._widens(node, inputs)) is not None:
+        if (narrow := self._widens(node)) is not None:
             return self._build(b, node, inputs, lambda b, *values: _in_float32(b, node, values, narrow))
         x, w = (self._quantised.get(value) for value in (*inputs, None, None)[:2])
         if x and w and name == "MatMul" and _suit_matmul(x, w):

@@ -37,8 +37,16 @@ def test_every_float16_is_read_exactly(generated, dtype):
 
 def test_each_operator_rounds_and_overflows(generated):
     x = np.array([2048, 60000, 6e-8, np.nan, -np.inf, 0.1], np.float16)
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         np.testing.assert_array_equal(run(lambda b, x: (x + 1) * 2 / 4 - x, x, kernels="auto"), (x + 1) * 2 / 4 - x)
+
+
+def test_operators_that_llvm_narrows_to_float16(generated):
+    def many(b, x):
+        whole = b.Cast(b.Cast(x, to=np.int64), to=np.float16)
+        return b.Floor(x), b.Ceil(x), b.Round(x), b.Sqrt(b.Abs(x)), b.Max(-x, whole), b.Sign(x), b.Clip(x, -1, 1)
+
+    assert_tiers_agree(many, half(37) * 9, tolerance=0, dynamic=[False])
 
 
 def test_float64_is_rounded_once(generated):

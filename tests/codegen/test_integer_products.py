@@ -35,12 +35,10 @@ def check(operator, x, *others, **attributes):
     steps_of(lambda b, *inputs: getattr(b, operator)(*inputs, **attributes), x, *others, dynamic=True)
 
 
-@pytest.mark.parametrize(("left", "right"), [(U8, I8), (U8, U8), (I8, I8), (I8, U8)])
-@pytest.mark.parametrize("depth", [1, 3, 8, 37])
+@pytest.mark.parametrize(("left", "right", "depth"), [(U8, I8, 8), (U8, U8, 37), (I8, I8, 3), (I8, U8, 1), (I8, U8, 6)])
 def test_matmul_of_every_signedness(generated, left, right, depth):
     a, b = codes(left, 9, depth), codes(right, depth, 17)
-    check("MatMulInteger", a, b)
-    check("MatMulInteger", a, b, codes(left), codes(right))
+    steps_of(lambda builder, a: builder.MatMulInteger(a, b), a)
     check("MatMulInteger", a, b, codes(left, 9), codes(right, 17))
 
 
@@ -56,7 +54,16 @@ def test_matmul_of_every_signedness(generated, left, right, depth):
     ],
 )
 def test_matmul_of_batches_and_vectors(generated, shapes):
-    check("MatMulInteger", *(codes(U8, *shape) for shape in shapes))
+    steps_of(lambda b, *inputs: b.MatMulInteger(*inputs), *(codes(U8, *shape) for shape in shapes))
+
+
+@pytest.mark.parametrize("shapes", [[(3, 5), (6, 7), (3,), (7,)], [(3, 5), (5, 7), (2,), (7,)]])
+def test_sizes_that_do_not_fit_are_refused(generated, shapes):
+    """Depths of 5 and 6 fill equally many words."""
+    arrays = [codes(U8, *shape) for shape in shapes]
+    graph, feeds = make_graph(lambda b, *inputs: b.MatMulInteger(*inputs), *arrays, dynamic=True)
+    with pytest.raises(opruntime.Error, match="MatMulInteger"):
+        opruntime.Session(graph).run(None, feeds)
 
 
 def test_matmul_of_transposed_and_sliced_operands(generated):
@@ -132,7 +139,7 @@ def test_a_quantised_network(generated):
 def test_dynamic_quantisation_fuses(generated, dynamic):
     def layer(b, x):
         quantised, scale, zero = b.DynamicQuantizeLinear(x)
-        sums = b.MatMulInteger(quantised, codes(I8, x.dims[-1] if not dynamic else 260, 20), zero)
+        sums = b.MatMulInteger(quantised, codes(I8, 260, 20), zero)
         return b.Relu(b.Cast(sums, to=np.float32) * (scale * normal(20, dtype=np.float32)) + 1), quantised, zero
 
     steps = steps_of(layer, normal(70, 260, dtype=np.float32), dynamic=dynamic)

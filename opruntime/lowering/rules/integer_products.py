@@ -11,7 +11,7 @@ import numpy as np
 
 from opruntime.codegen.integer_tile import I8, IntegerTile, choose_integer_tile
 from opruntime.codegen.language import F32, I32, U8
-from opruntime.ir import Node, Value, dims
+from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
 from opruntime.lowering import words
@@ -30,14 +30,13 @@ _DTYPES = (U8, I8, I32)
 _EXACT_TAPS = 2**24 // 255**2  # up to here, float32 holds every partial sum of a depthwise window
 
 
-def _zero_point(r: Lowering, node: Node, side: int, dtype: np.dtype) -> View | None:
-    """An operand's zero point in int32, once its codes are of this dtype. None stands for 0."""
+def _zero_point(r: Lowering, node: Node, side: int, dtype: np.dtype) -> View:
+    """An operand's zero point in int32, once its codes are of this dtype."""
     zero, shift = node.input(side + 2), words.shift(node.operands[side].dtype, dtype)
-    if zero is None or zero.const is not None:
-        shifted = np.asarray((0 if zero is None else zero.const.astype(I32)) + shift, I32)  # type: ignore[union-attr]
-        if zero is not None and shifted.size > 1:  # a bet on its length has to be made even if it is all zeros
-            return r.constant(shifted)
-        return r.constant(shifted.reshape(())) if shifted.any() else None
+    if zero is None:
+        return r.constant(np.array(shift, I32))
+    if zero.const is not None:
+        return r.constant(np.asarray(zero.const.astype(I32) + shift))
     key = ("zero point", zero, shift)
     if key not in r.memo:
         term = apply("add", load(r.view(zero)).cast(I32), size_term(shift, I32))
@@ -45,14 +44,13 @@ def _zero_point(r: Lowering, node: Node, side: int, dtype: np.dtype) -> View | N
     return r.memo[key]
 
 
-def _unless_zeros(zero: View | None) -> View | None:
-    is_zero = zero is not None and zero.buffer.data is not None and not zero.buffer.data.any()
-    return None if is_zero else zero
+def _is_zero(zero: View) -> bool:
+    return zero.buffer.data is not None and not zero.buffer.data.any()
 
 
-def _one_number(r: Lowering, zero: View | None) -> View | None:
-    r.require(zero is None or r.bets.equal(zero.size, 1))
-    return zero and zero.permute([])
+def _one_number(r: Lowering, zero: View) -> View:
+    r.require(r.bets.equal(zero.size, 1))
+    return zero.permute([])
 
 
 def _column_sums(r: Lowering, b: Packed, columns: Dim, rank: int) -> View:
@@ -74,27 +72,27 @@ def _centred_product(
     tile: IntegerTile,
     batch_rank: int,
     depth: Sequence[Dim],
-    zeros: tuple[View | None, View | None],
+    zeros: tuple[View, View],
     target: View,
 ) -> None:
     """`product(b, tile, target, term)` multiplies the left operand by any words (batch..., taps..., depth, columns).
 
     `depth` is the sizes of the taps and the number of codes in each. The zero points broadcast against the target.
     """
-    a_zero, b_zero = (_unless_zeros(zero and r.stretch(zero, target.dims)) for zero in zeros)
+    a_zero, b_zero = (r.stretch(zero, target.dims) for zero in zeros)
 
     def corrected(term: Term, zero: View, factor: Term) -> Term:
         return apply("subtract", term, apply("multiply", load(zero), factor))
 
     term = source = Term("source", I32)
-    if a_zero is not None:
+    if not _is_zero(a_zero):
         sums = _column_sums(r, pack(r, b, batch_rank, tile), target.dims[-1], target.rank)
         term = corrected(term, a_zero, load(r.stretch(sums, target.dims)))
-    if b_zero is not None:
+    if not _is_zero(b_zero):
         sums, ones = r.allocate(I32, [*target.dims[:-1], 1]), words.ones(r, depth[-1], tile.codes[1])
         ones = r.stretch(ones.split(0, ones.size, 1), [*b.dims[:-1], 1])
         count = size_term(dims.product(depth), I32)
-        centred = source if a_zero is None else corrected(source, a_zero.slice(target.rank - 1, 0, 1), count)
+        centred = corrected(source, a_zero.slice(target.rank - 1, 0, 1), count)
         product(ones, choose_integer_tile(r.machine, 1), sums, centred)
         term = corrected(term, b_zero, load(r.stretch(sums, target.dims)))
     product(b, tile, target, term)
@@ -109,12 +107,12 @@ def _matmul_integer(r: Lowering, node: Node) -> View:
     a_zero, b_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.codes))
     if left.rank == 1:
         a_zero = _one_number(r, a_zero)
-    elif a_zero is not None:
+    else:
         a_zero = a_zero.split(0, a_zero.size, 1) if a_zero.rank == 1 else a_zero
         a_zero = r.stretch(a_zero, [*left.dims[:-1], 1])
     if right.rank == 1:
         b_zero = _one_number(r, b_zero)
-    elif b_zero is not None:
+    else:
         b_zero = r.stretch(b_zero, [*right.dims[:-2], 1, right.dims[-1]])
     a = words.left_words(r, r.view(left), tile.codes[0])
     a, b, batch_rank = as_matrices(r, a, words.right_words(r, right, depth_axis, tile.codes[1]))
@@ -139,11 +137,10 @@ def _conv_integer(r: Lowering, node: Node) -> View | Pending:
     weights = grouped_weights(r, words.right_words(r, w, 1, tile.codes[1]), groups)
     x_zero, w_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.codes))
     x_zero = _one_number(r, x_zero)
-    if w_zero is not None:
-        w_zero = reshape(r, r.stretch(w_zero, [filters]), (groups, *[1] * (x.rank - 1), filters // groups))
+    w_zero = reshape(r, r.stretch(w_zero, [filters]), (groups, *[1] * (x.rank - 1), filters // groups))
     pixels = words.left_words(r, image(r, node, x).split(x.rank - 1, groups, inputs), tile.codes[0])
     pixels = reshape(r, pixels, (*pixels.dims[:-2], groups * pixels.dims[-1]))
-    padding = 0 if x_zero is None else words.spread(r, x_zero, tile.codes[0])
+    padding = 0 if _is_zero(x_zero) else words.spread(r, x_zero, tile.codes[0])
 
     def product(w: View, tile: IntegerTile, target: View, term: Term) -> None:
         convolve_on_tile(r, pixels, w, windows, target, term, tile, padding)
@@ -157,14 +154,14 @@ def _conv_integer(r: Lowering, node: Node) -> View | Pending:
 def _depthwise(r: Lowering, node: Node, windows: Sequence[Window]) -> Pending:
     """One channel to a lane leaves no neighbours to form a word, so this runs as a convolution of floats."""
 
-    def centred(codes: View, zero: View | None) -> View:
+    def centred(codes: View, zero: View) -> View:
         term = load(codes).cast(F32)
-        if zero is not None:
+        if not _is_zero(zero):
             term = apply("subtract", term, load(r.stretch(zero, codes.dims)).cast(F32))
         return r.compute(Pending(term, codes.dims))
 
     x, w = node.operands[:2]
-    x_zero, w_zero = (zero and r.view(zero) for zero in (node.input(2), node.input(3)))
+    x_zero, w_zero = (_zero_point(r, node, side, I32) for side in range(2))
     weights = centred(r.view(w).move_axis(0, -1), w_zero).move_axis(-1, 0)
     pixels = centred(image(r, node, x), _one_number(r, x_zero))
     sums = r.allocate(F32, [x.dims[0], *node.output.dims[2:], w.dims[0]])
