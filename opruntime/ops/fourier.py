@@ -150,7 +150,9 @@ def _stft(x: np.ndarray, step: np.ndarray, window: Any = None, length: Any = Non
     window_shape, length = None if window is None else window.shape, None if length is None else length.item()
     length, shape = _stft_layout(x.shape, step.item(), window_shape, length, onesided)
     out = memory.empty(shape, x.dtype)  # type: ignore[arg-type]
-    signal = x if x.ndim == 2 else _as_numbers(x)
+    # In float32 a faint bin can cancel to exactly zero, and vocoders that take its phase as atan(im / re) get NaN.
+    wide = x.astype(np.float64, copy=False)
+    signal = wide if x.ndim == 2 else _as_numbers(wide)
     frames = np.lib.stride_tricks.sliding_window_view(signal, length, axis=1)[:, :: step.item()]
     _transform(frames, length, _as_numbers(out), "rfft" if onesided and np.isrealobj(signal) else "fft", window)
     return out

@@ -68,3 +68,12 @@ def test_mistakes_are_reported_at_the_call(function, shape, message):
     b = opruntime.Builder()
     with pytest.raises(opruntime.Error, match=message):
         function(b, b.input("x", np.float32, shape))
+
+
+def test_the_faint_bins_of_a_steady_signal_do_not_cancel_to_zero(kernels):
+    window = (0.5 - 0.5 * np.cos(np.arange(20, dtype=np.float32) * np.float32(np.pi / 10))).astype(np.float32)
+    window[3] = np.nextafter(window[3], 1)
+    levels = np.linspace(0.001, 0.01, 200, dtype=np.float32)[:, None, None].repeat(20, axis=1)
+    spectra = run(lambda b, x: b.STFT(x, 5, window), levels, kernels=kernels)
+    exact = np.fft.rfft(levels[:, :, 0].astype(np.float64) * window)
+    np.testing.assert_allclose(np.hypot(*np.moveaxis(spectra[:, 0], -1, 0)), np.abs(exact), rtol=1e-5)
