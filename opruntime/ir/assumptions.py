@@ -34,7 +34,7 @@ class Assumptions:
     guesses: dict[Atom, int] = field(default_factory=dict)
 
     volatile: set[Atom] = field(default_factory=set)
-    """Counts, such as NonZero's, that may be anything from run to run. No bet is made on their range."""
+    """Counts, such as NonZero's, that may be anything from run to run. A bet may only match one with another size."""
 
     def estimate(self, size: Dim) -> int:
         """A likely value, for choosing among algorithms that are all correct."""
@@ -54,7 +54,8 @@ class Assumptions:
 
     def _bet(self, size: Dim, exact: bool) -> bool:
         assert isinstance(size, Size)
-        if not exact and not self.volatile.isdisjoint(dims.symbols(size)):
+        symbols = dims.symbols(size)
+        if not self.volatile.isdisjoint(symbols) and not (exact and len(symbols) > 1):
             return False
         guard = Guard(size, exact)
         with contextlib.suppress(KeyError, ZeroDivisionError):  # no example says otherwise

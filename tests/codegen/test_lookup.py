@@ -25,7 +25,7 @@ def test_gather_and_its_gradient(shape, axis, index_shape):
     assert_tiers_agree(both, normal(*shape, dtype=np.float32), indices_into(shape[axis], *index_shape))
 
 
-@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.int64, np.float64])
+@pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.int64, np.float16, np.float64])
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_gather_from_views_of_any_dtype(dtype, axis):
     def function(b, x, indices):
@@ -76,3 +76,14 @@ def test_ranges_of_symbolic_bounds():
         return x * down + b.Range(np.float32(0), b.Cast(length, to=np.float32), 1)
 
     assert_tiers_agree(function, normal(100, dtype=np.float32), tolerance=0)
+
+
+def test_a_count_of_nonzeros_in_a_shape_is_not_bet_on():
+    def function(b, x):
+        y = b.Relu(x)
+        picked = b.Gather(y, b.Transpose(b.NonZero(y)))
+        return b.Reshape(picked, b.Shape(picked[:, 0]))
+
+    graph, feeds = make_graph(function, normal(100, dtype=np.float32))
+    steps = opruntime.Session(graph)._trace(None, feeds)
+    assert [node.op.name for step in steps for node in step.nodes].count("NonZero") == 1

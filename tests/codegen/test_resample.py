@@ -44,7 +44,7 @@ def test_sizes_and_the_adjoint(method, sizes):
     assert_tiers_agree(both, x, dy)
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.bool_, np.int64, np.float64])
+@pytest.mark.parametrize("dtype", [np.uint8, np.bool_, np.int64, np.float16, np.float64])
 def test_nearest_takes_any_dtype_and_strides(dtype):
     x = np.random.default_rng(0).integers(0, 3, (5, 38)).astype(dtype)
     assert_tiers_agree(lambda b, x: b.Resize(x[:, ::2], None, np.float32([1.5, 300])), x)

@@ -44,7 +44,7 @@ def _max_pool_gradient(r: Lowering, node: Node) -> View:
     windows, order, all_ties = _windows(node), node.attrs["order"], node.attrs["ties"] == "all"
     r.require_same(geometry.pooled_shape(node.operands[0].dims, **node.attrs), node.operands[1].dims)
     x, dy = (r.contiguous_last(channels_last(r.view(value), order, len(windows))) for value in node.operands)
-    r.require(r.bets.at_least(np.iinfo(I32).max, dims.product(x.dims[1:-1])))
+    r.require(r.bets.at_least(np.iinfo(np.int32).max, dims.product(x.dims[1:-1])))
     lanes, channels = r.machine.lanes(x.dtype), x.dims[-1]
     if isinstance(channels, int) and channels % (_VECTORS * lanes) == 0:
         lanes *= _VECTORS

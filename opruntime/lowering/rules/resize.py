@@ -74,13 +74,14 @@ def _maps(r: Lowering, node: Node, lengths: Sequence[Dim], new_lengths: Sequence
     """What happens to each axis that changes."""
     scales, sizes = _scales_and_sizes(node)
     targets: Any = sizes.items if sizes else scales.const.ravel().tolist()  # type: ignore[union-attr]
-    expected, maps = list(lengths), {}
+    expected: list[Any] = list(lengths)
+    maps = {}
     for axis, target in zip(resampling.resized_axes(len(lengths), node.attrs["axes"], len(targets)), targets):
         expected[axis] = target if sizes else resampling.scaled_length(lengths[axis], target)
         if target != (lengths[axis] if sizes else 1):
             maps[axis] = _Map(Method.of(node.attrs), None if sizes else target, node.op.name == "ResizeGradient")
-            r.require(r.bets.at_least(np.iinfo(I32).max, lengths[axis]))
-            r.require(r.bets.at_least(np.iinfo(I32).max, new_lengths[axis]))
+            r.require(r.bets.at_least(np.iinfo(np.int32).max, lengths[axis]))
+            r.require(r.bets.at_least(np.iinfo(np.int32).max, new_lengths[axis]))
     r.require(None not in expected)
     r.require_same(expected, new_lengths)
     return maps
