@@ -1,4 +1,4 @@
-"""The operator record, and the table of all of them. docs/operators.md shows how to add one."""
+"""The operator record, and the table of all of them. docs/adding-an-operator.md shows how to add one."""
 
 from __future__ import annotations
 
