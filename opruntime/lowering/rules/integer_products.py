@@ -110,10 +110,7 @@ def _matmul_integer(r: Lowering, node: Node) -> View:
     else:
         a_zero = a_zero.split(0, a_zero.size, 1) if a_zero.rank == 1 else a_zero
         a_zero = r.stretch(a_zero, [*left.dims[:-1], 1])
-    if right.rank == 1:
-        b_zero = _one_number(r, b_zero)
-    else:
-        b_zero = r.stretch(b_zero, [*right.dims[:-2], 1, right.dims[-1]])
+    b_zero = _one_number(r, b_zero) if right.rank == 1 else r.stretch(b_zero, [*right.dims[:-2], 1, right.dims[-1]])
     a = words.left_words(r, r.view(left), tile.codes[0])
     a, b, batch_rank = as_matrices(r, a, words.right_words(r, right, depth_axis, tile.codes[1]))
 
