@@ -20,7 +20,8 @@ _TWICE_ATANH_OVER_X = (2.0, 0.666668161, 0.399747786, 0.299260932)  # in x*x, |x
 _SIN_OVER_X = (1.0, -0.166666567, 0.00833302514, -0.000198074187, 2.60190303e-06)  # in x*x, |x| <= pi / 2
 _LN2_HIGH = 0.693359375  # few enough bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_LARGEST_ANGLE = 1e8  # beyond it, a float64 pi no longer reduces the angle accurately
+_PI_LOW = math.sin(math.pi)  # what a float64 pi lacks
+_LARGEST_ANGLE = 1e8  # beyond it, the NumPy tier reduces the angle
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -92,9 +93,11 @@ def sin(x: Expr, quarter_turns: int = 0) -> Expr:
     k.fault(k.math("fabs", x) > _LARGEST_ANGLE)
     wide = x.to(F64)
     half_turns = k.math("roundeven", k.fma(wide, 1 / math.pi, quarter_turns / 2))
-    rest = k.fma(half_turns - quarter_turns / 2, -math.pi, wide).to(F32)
+    multiple = half_turns - quarter_turns / 2
+    rest = k.fma(multiple, -_PI_LOW, k.fma(multiple, -math.pi, wide)).to(F32)
     sign = half_turns.to(I32) << 31
-    return ((rest * _polynomial(rest * rest, _SIN_OVER_X)).reinterpret(I32) ^ sign).reinterpret(F32)
+    sine = k.at_most(k.at_least(rest * _polynomial(rest * rest, _SIN_OVER_X), -1.0), 1.0)  # Acos would mind a last bit
+    return (sine.reinterpret(I32) ^ sign).reinterpret(F32)
 
 
 def cos(x: Expr) -> Expr:

@@ -93,7 +93,7 @@ class Simplifier:
 
 
 def _keeps_shapes(node: Node, results: Sequence[Value]) -> bool:
-    """The parts broadcast freely where the node's kernel refuses to, so a plan bets that they give the node's shapes."""
+    """The parts broadcast freely where the node's kernel refuses to, so a plan bets that they keep its shapes."""
     given = {symbol for x in node.operands if x.has_rank for size in x.dims for symbol in dims.symbols(size)}
     pairs = (zip(own.dims, new.dims) for own, new in zip(node.outputs, results) if own.has_rank and new.has_rank)
     return all(proofs.equal(a, b) for sizes in pairs for a, b in sizes if dims.symbols(a - b) <= given)

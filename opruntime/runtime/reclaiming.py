@@ -1,7 +1,7 @@
 """Giving back the memory of dropped sessions.
 
-Graphs and plans are full of reference cycles, and Python's collector goes by counts of objects, not by their bytes. Left
-to it, a server that swaps models would hold the weights of many.
+Graphs and plans are full of reference cycles, and Python's collector goes by counts of objects, not by their bytes.
+Left to it, a server that swaps models would hold the weights of many.
 """
 
 import gc

@@ -103,7 +103,8 @@ class Draft(random.Random):
         return all(symbol.name or symbol in self.meanings for symbol in dims.symbols(size))
 
     def check_size(self, sizes):
-        need(math.prod(size if isinstance(size, int) else 3 for size in sizes) <= self.most_elements)
+        small = self._with_meanings(dict.fromkeys(map(dims.as_symbol, SYMBOLS), 3))
+        need(math.prod(_evaluate(size, small) for size in sizes) <= self.most_elements)
 
     def array(self, dtype, shape, special=False):
         if dtype.kind == "f":
@@ -138,13 +139,17 @@ class Draft(random.Random):
         chosen = {dims.as_symbol(size): 0 if self.chance(0.02) else self.choice(self.sizes) for size in SYMBOLS}
         tensors = [value.dims for value in self.values] + [formulas for _, formulas, _ in self.inputs.values()]
         while True:
-            sizes = dict(chosen)
-            for symbol, formula in self.meanings.items():
-                sizes[symbol] = _evaluate(formula, sizes)
+            sizes = self._with_meanings(chosen)
             largest = max(math.prod(_evaluate(size, sizes) for size in shape) for shape in tensors)
             if largest <= self.most_elements or max(chosen.values()) <= 3:
                 return sizes
             chosen[max(chosen, key=chosen.get)] //= 2
+
+    def _with_meanings(self, named):
+        sizes = dict(named)
+        for symbol, formula in self.meanings.items():
+            sizes[symbol] = _evaluate(formula, sizes)
+        return sizes
 
     def _laid_out(self, array):
         if array.ndim and self.chance(0.15):
@@ -154,6 +159,6 @@ class Draft(random.Random):
 
 
 def _evaluate(size, sizes):
-    with contextlib.suppress(KeyError, ZeroDivisionError):
-        return max(dims.evaluate(size, sizes), 0)
-    return 1
+    with contextlib.suppress(ZeroDivisionError):
+        return max(dims.evaluate(size, dict.fromkeys(dims.symbols(size), 8) | sizes), 0)  # data decides the others
+    return 0

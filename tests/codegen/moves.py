@@ -282,6 +282,34 @@ def attention(d, b):
     return b.MatMul(weights, v)
 
 
+@move(1.5)
+def recurrence(d, b):
+    x, hidden = d.pick([3], floats=True), d.choice([1, 3, 8, 16, 20])
+    name, gates = d.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+    direction, count = d.choice([("forward", 1), ("reverse", 1), ("bidirectional", 2)])
+    w, r = (d.operand(x.dtype, [count, gates * hidden, n], constant=0.9) * 0.25 for n in (x.dims[2], hidden))
+    bias = d.operand(x.dtype, [count, 2 * gates * hidden], constant=0.9) if d.chance(0.5) else None
+    state = d.operand(x.dtype, [count, x.dims[1], hidden]) if d.chance(0.3) else None
+    return getattr(b, name)(x, w, r, bias, None, state, hidden_size=hidden, direction=direction, outputs=2)
+
+
+@move(1.5)
+def quantised(d, b):
+    x, (left, right) = d.pick(range(2, 5), floats=True), d.choices([np.dtype(np.uint8), np.dtype(np.int8)], k=2)
+    scale, zero = np.array(1 / 16, x.dtype), d.operand(left, [], constant=0.8)
+    codes = b.QuantizeLinear(b.Where(b.IsNaN(x), 0, x), scale, zero)
+    if d.chance(0.3):
+        return b.DequantizeLinear(codes, scale, zero)
+    w_zero = d.operand(right, [], constant=0.8) if d.chance(0.5) else None
+    if x.rank == 4 and d.chance(0.6):
+        window = _window(d, 2)
+        w = d.operand(right, [d.choice([1, 5, 32]), x.dims[1], *window["kernel_shape"]], constant=0.8)
+        sums = b.ConvInteger(codes, w, zero, w_zero, **window)
+    else:
+        sums = b.MatMulInteger(codes, d.operand(right, [x.dims[-1], d.size()], constant=0.8), zero, w_zero)
+    return b.Cast(sums, to=x.dtype) / 256
+
+
 # Windows
 
 

@@ -9,8 +9,11 @@ A case is one graph on one set of feeds.
 import argparse
 import collections
 import contextlib
+import dataclasses
+import faulthandler
 import json
 import os
+import signal
 import subprocess
 import sys
 import traceback
@@ -19,38 +22,58 @@ from unittest import mock
 import numpy as np
 
 import opruntime
+from opruntime.codegen import machine
 from opruntime.ir.registry import as_tuple
 from opruntime.runtime import native_step, program, table, tuning
 from opruntime.runtime.context import Settings
 from tests.codegen.moves import random_graph
 
 _GRAPHS_IN_A_PROCESS = 200  # compiled code is never unloaded
-_EXACT = set(
-    """Add Sub Mul Div Neg Abs Relu Sqrt Floor Ceil Round Sign Reciprocal Max Min Where Clip Cast Identity ReduceMax
-    ReduceMin MaxPool GlobalMaxPool Transpose Reshape Flatten Squeeze Unsqueeze Expand Tile Slice Concat Split Gather Pad
-    PadImage Unfold Compress ConstantOfShape CheckShape""".split()
-)
+_PATIENCE = 20  # seconds of CPU time for a graph, besides those for its feeds
+_EXACT = """Add Sub Mul Div Neg Abs Relu Sqrt Floor Ceil Round Sign Reciprocal Max Min Where Clip Cast Identity
+    ReduceMax ReduceMin MaxPool GlobalMaxPool Transpose Reshape Flatten Squeeze Unsqueeze Expand Tile Slice Concat Split
+    Gather Pad PadImage Unfold Compress ConstantOfShape CheckShape DequantizeLinear""".split()  # noqa: SIM905
 """Operators that give the same bits on both tiers, from the same bits."""
 _POINTWISE = {"Exp", "Log", "Sigmoid", "Tanh", "Erf", "Pow", "Softplus", "Softmax"}
 """Operators whose error is a share of each result, rather than of the largest."""
 
 
+class _FourLanes(machine.Machine):
+    """AArch64's vectors and registers in the host's instructions, so that the code for them runs here too."""
+
+    vector_bytes, registers = 16, 32
+
+
+def _machines():
+    with mock.patch.dict(os.environ, OPRUNTIME_ISA="avx2"):
+        narrow = machine.current()
+    # A small cache cuts modest products into several chunks of depth.
+    cramped = dataclasses.replace(machine.current(), level2_bytes=1 << 14)
+    return [machine.current(), machine.current(), cramped, narrow, narrow, _FourLanes(**vars(narrow))]
+
+
 def check_graph(seed, feed_count, tally):
     """Raise an AssertionError if the tiers differ. `tally` counts cases, and how the plans fared."""
     graph, draft = random_graph(seed)
-    with _generated_code(draft.choice(["", "avx2"]), tally):
+    # Unless all regions are generated, the small ones fall to NumPy, and the stages alternate.
+    with _generated_code(draft.choice(_machines()), draft.choice([-1, -1, -1, -1, 200]), tally):
         plain = _outcome(opruntime.Session, graph, 1, "numpy")
         tuned = _outcome(opruntime.Session, graph, draft.randint(1, 3))
         if isinstance(plain, opruntime.Error):
             return
         assert not isinstance(tuned, opruntime.Error), f"only the tuned plan was refused: {tuned}"
+        results = []
         for _ in range(feed_count if draft.symbolic else max(feed_count // 4, 2)):
             feeds = draft.feeds()
             try:
-                _check_case(graph, plain, tuned, feeds, tally)
+                outputs = _check_case(graph, plain, tuned, feeds, tally)
             except Exception as error:
                 error.add_note(f"seed {seed}, with { {name: x.shape for name, x in feeds.items()} }")
                 raise
+            results += [(feeds, outputs)] if outputs and len(results) < 4 else []
+        for feeds, outputs in results:
+            again = tuned.run(None, feeds)
+            assert all(a.tobytes() == b.tobytes() for a, b in zip(again, outputs)), f"seed {seed} gave other bits"
 
 
 def _check_case(graph, plain, tuned, feeds, tally):
@@ -61,7 +84,7 @@ def _check_case(graph, plain, tuned, feeds, tally):
     if isinstance(expected, opruntime.Error):
         tally["refused by both tiers"] += 1
         assert isinstance(actual, opruntime.Error), f"only the NumPy tier refused: {expected}"
-        return
+        return None
     assert not isinstance(actual, opruntime.Error), f"only the tuned plan refused: {actual}"
     assert [(y.dtype, y.shape) for y in actual] == [(y.dtype, y.shape) for y in expected]
     wrong = [_differences(got, wanted, 0) for got, wanted in zip(actual, expected)]
@@ -73,6 +96,7 @@ def _check_case(graph, plain, tuned, feeds, tally):
                 f"{value.name} differs in {cells.sum()} of {cells.size} cells, from {np.argwhere(cells)[0]}: "
                 f"{got[cells][:4]} against {wanted[cells][:4]}"
             )
+    return actual
 
 
 def _outcome(function, *arguments):
@@ -128,12 +152,13 @@ def _disturbed(node, inputs, result, noise):
     terms = [x for x in (result, *inputs) if x is not None and x.dtype.kind == "f"]
     scale = np.abs(np.nan_to_num(result, posinf=0, neginf=0))
     if node.op.name not in _POINTWISE:
-        scale = max(map(_largest, terms))
+        summed = max(x.size for x in terms) / max(result.size, 1)
+        scale = max(map(_largest, terms)) * max(summed**0.5 / 4, 1)
     return np.asarray(result + noise.uniform(-1, 1, result.shape) * _rounding(result.dtype) * scale, result.dtype)
 
 
 @contextlib.contextmanager
-def _generated_code(isa, tally):
+def _generated_code(target, smallest_region, tally):
     """Generate code for everything, with guard bytes, and count the times that a session quietly does without."""
     make_plan, run_tuned, run_step = tuning.tuned_plan, program.Program._run_tuned, native_step.NativeStep.__call__
 
@@ -154,19 +179,22 @@ def _generated_code(isa, tally):
         run_step(*arguments)
 
     with (
-        mock.patch.dict(os.environ, OPRUNTIME_ISA=isa),
+        mock.patch.object(machine, "current", lambda: target),
         mock.patch.object(program, "TINY", 0),
         mock.patch.object(program.Program, "_run_tuned", counted_run),
         mock.patch.object(native_step.NativeStep, "__call__", counted_step),
         mock.patch.object(table, "GUARD_BYTES", 256),
-        mock.patch.multiple(tuning, SMALLEST_REGION=-1, tuned_plan=counted_plan),
+        mock.patch.multiple(tuning, SMALLEST_REGION=smallest_region, tuned_plan=counted_plan),
     ):
         yield
 
 
 def _work(first, feed_count):
     """A subprocess's part: one line for each graph that it has finished."""
+    faulthandler.enable()
+    faulthandler.register(signal.SIGPROF, chain=True)  # a hang ends the process too, and shows where it was
     for seed in range(first, first + _GRAPHS_IN_A_PROCESS):
+        signal.setitimer(signal.ITIMER_PROF, _PATIENCE + feed_count / 4)
         tally = collections.Counter(graphs=1)
         try:
             check_graph(seed, feed_count, tally)

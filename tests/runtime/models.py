@@ -10,7 +10,6 @@ import numpy as np
 
 import opruntime
 
-
 W = np.random.default_rng(0).standard_normal((48, 40), np.float32)
 
 

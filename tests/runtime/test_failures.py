@@ -62,7 +62,7 @@ def test_an_index_out_of_range_fails_only_its_own_run(kernels):
 
 def test_a_timeout_stops_an_endless_loop(kernels):
     session, x = opruntime.Session(endless_loop(), kernels=kernels), np.ones(4, np.float32)
-    with pytest.raises(opruntime.Error, match="timeout of 0.05 seconds"):
+    with pytest.raises(opruntime.Error, match=r"timeout of 0\.05 seconds"):
         session.run(None, {"x": x, "go": True}, timeout=0.05)
     assert_close(session.run(None, {"x": x, "go": False}, timeout=1000), [x])
 

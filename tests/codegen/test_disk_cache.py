@@ -1,0 +1,96 @@
+"""Whatever is wrong with the kernel cache, it costs only time."""
+
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import opruntime
+from opruntime.codegen import compiler, disk_cache, team
+from tests.runtime.models import layer, layer_result, rows, run_script
+from tests.support import assert_close
+
+needs_owners = pytest.mark.skipif(not hasattr(os, "geteuid"), reason="needs POSIX permissions")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPRUNTIME_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "kernels"
+
+
+@pytest.fixture
+def compilations(folder, monkeypatch):
+    """A function that runs a model as a new process would, and says how many kernels that compiled."""
+    compile_object = compiler.compile_object
+
+    def run():
+        compiled = []
+        monkeypatch.setattr(compiler, "compile_object", lambda *given: compiled.append(1) or compile_object(*given))
+        monkeypatch.setattr(compiler, "_loaded", {})
+        monkeypatch.setattr(compiler, "_addresses", {})
+        team._callable.cache_clear()
+        assert_close(opruntime.Session(layer(), threads=1).run(None, {"x": rows(300)}), [layer_result(rows(300))])
+        return len(compiled)
+
+    return run
+
+
+def test_a_warm_cache_compiles_nothing(compilations, folder):
+    assert compilations() == len(list(folder.iterdir())) > 0
+    assert compilations() == 0
+
+
+def test_damaged_entries_are_compiled_again_and_replaced(compilations, folder):
+    count = compilations()
+    flipped, truncated, misnamed, *rest = sorted(folder.iterdir())
+    misnamed.write_bytes(flipped.read_bytes())
+    flipped.write_bytes(flipped.read_bytes()[:-1] + b"\xff")
+    truncated.write_bytes(truncated.read_bytes()[:100])
+    for emptied in rest:
+        emptied.write_bytes(b"")
+    assert (compilations(), compilations()) == (count, 0)
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(compilations, folder):
+    folder.parent.write_text("a file where the folder should be")
+    assert compilations() > 0
+
+
+def test_a_failed_write_leaves_no_draft(folder):
+    (folder / "key").mkdir(parents=True, mode=0o700)
+    folder.chmod(0o700)
+    disk_cache.write("key", b"code")
+    assert (disk_cache.read("key"), os.listdir(folder)) == (None, ["key"])
+
+
+@needs_owners
+def test_the_cache_is_private(folder):
+    disk_cache.write("key", b"code")
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder / "key")] == [0o700, 0o600]
+
+
+@needs_owners
+def test_code_that_others_could_have_written_is_not_run(folder, monkeypatch):
+    disk_cache.write("key", b"code")
+    folder.chmod(0o777)
+    assert disk_cache.read("key") is None
+    folder.chmod(0o700)
+    assert disk_cache.read("key") == b"code"
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert disk_cache.read("key") is None
+
+
+def test_processes_fill_one_cache_at_once(compilations):
+    script = """
+        import numpy as np
+        import opruntime
+        from tests.runtime.models import layer, layer_result, rows
+
+        (y,) = opruntime.Session(layer(), threads=1).run(None, {"x": rows(300)})
+        print(np.allclose(y, layer_result(rows(300)), atol=1e-4))
+    """
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(run_script, [script] * 3)) == ["True\n"] * 3
+    assert compilations() == 0
