@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 from opruntime.errors import Error
@@ -18,7 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         from opruntime.cli.app import app
 
         try:
-            app(arguments, prog_name="opruntime")
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: _complain("warning", str(message))
+                app(arguments, prog_name="opruntime")
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt:
@@ -27,7 +30,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush complains
         sys.exit(_PIPE_CLOSED)
     except (Error, OSError, MemoryError) as error:
-        from opruntime.ir.shapes import printable
-
-        print(f"error: {printable(str(error)) or 'there is not enough memory'}", file=sys.stderr)
+        _complain("error", str(error) or "there is not enough memory")
         sys.exit(1)
+
+
+def _complain(kind: str, message: str) -> None:
+    from opruntime.ir.shapes import printable
+
+    print(f"{kind}: {printable(message)}", file=sys.stderr)

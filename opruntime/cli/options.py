@@ -97,7 +97,7 @@ def _split_input(graph: Graph, text: str) -> tuple[str | None, Path]:
 def get_feeds(graph: Graph, inputs: Sequence[str] | None, dims: Sequence[str] | None, seed: int) -> dict[str, Any]:
     """The feeds in the given files or, with none, made-up ones, which are then listed."""
     from opruntime.runtime.numpy_step import describe
-    from opruntime.tools import example_inputs, tensor_files
+    from opruntime.tools import example_inputs, sizes, tensor_files
 
     if inputs:
         if dims:
@@ -105,7 +105,10 @@ def get_feeds(graph: Graph, inputs: Sequence[str] | None, dims: Sequence[str] | 
         return tensor_files.read_feeds(graph, input_files(graph, inputs))
     feeds = example_inputs.make_feeds(graph, named_sizes(dims), seed)
     if feeds:
-        terminal.say("Made-up inputs: " + ", ".join(f"{name} {describe(data)}" for name, data in feeds.items()))
+        listed = ", ".join(f"{name} {describe(data)}" for name, data in feeds.items())
+        shapes = sizes.given_shapes(graph, named_sizes(dims)).values()
+        guessed = any(not isinstance(size, int) for shape in shapes for size in shape)
+        terminal.say(f"Made-up inputs: {listed}" + " (--dim or --shape sets the sizes)" * guessed)
     return feeds
 
 

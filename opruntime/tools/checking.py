@@ -18,6 +18,7 @@ from opruntime.tools.gradient_check import check_gradients
 from opruntime.tools.saved_data import Case
 
 _BATCH_CELLS = 2**27  # intermediate values are fetched in batches of about this many cells, to bound memory
+_UNKNOWN_CELLS = 2**19  # what a value counts for when its size depends on data
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,7 @@ class Checker:
         batch, cells = [], 0
         for value in (value for node in nodes for value in node.outputs):
             batch.append(value)
-            cells += math.prod(shapes.get(value.name, ()))
+            cells += math.prod(shapes[value.name]) if value.name in shapes else _UNKNOWN_CELLS
             if cells > _BATCH_CELLS:
                 yield batch
                 batch, cells = [], 0

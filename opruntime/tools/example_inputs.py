@@ -56,7 +56,8 @@ class _Maker:
             return self._integers(value, dtype, shape)
         if len(shape) <= 1 and (is_single or re.search("scale|speed|temperature", name)):
             return 1
-        return self._random.standard_normal(shape, np.float32)
+        spread = 0.1 if re.search("style|speaker|voice", name) else 1  # these scale every layer, so they compound
+        return spread * self._random.standard_normal(shape, np.float32)
 
     def _integers(self, value: Value, dtype: np.dtype, shape: tuple[int, ...]) -> Any:
         name = value.name.lower()

@@ -35,11 +35,12 @@ def given_shapes(graph: Graph, named_sizes: Mapping[str, int]) -> Shapes:
 
 def guessed_shapes(graph: Graph, named_sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
     """Like `given_shapes`, with a guess for every size that is still open."""
-    shapes, guesses = given_shapes(graph, named_sizes), dict[Dim, int]()
+    implied, guesses = _implied_by_weights(graph), dict[Dim, int]()
+    shapes = {name: tuple(implied.get(n, n) for n in shape) for name, shape in given_shapes(graph, named_sizes).items()}
     for name, shape in shapes.items():
         for axis, size in enumerate(shape):
             if not isinstance(size, int) and size not in guesses:
-                guesses[size] = _guess(graph.value(name), axis, str(size).lower())
+                guesses[size] = _guess(graph.value(name), shape, axis)
     # A decoder's mask covers the cached tokens and the new ones.
     chosen = {**{str(size): guess for size, guess in guesses.items()}, **named_sizes}
     past = next((size for name, size in chosen.items() if "past" in name and "+" not in name), 0)
@@ -49,9 +50,24 @@ def guessed_shapes(graph: Graph, named_sizes: Mapping[str, int]) -> dict[str, tu
     return {name: tuple(n if isinstance(n, int) else guesses[n] for n in shape) for name, shape in shapes.items()}
 
 
-def _guess(value: Value, axis: int, size_name: str) -> int:
-    tensor = types.innermost(value.type)
-    shape = tensor.dims or ()
+def _implied_by_weights(graph: Graph) -> dict[Dim, int]:
+    """The open sizes that are a convolution's channels or a matrix product's depth."""
+    implied: dict[Dim, int] = {}
+    for node in graph.nodes:
+        if node.op.name not in ("Conv", "MatMul", "Gemm") or not all(x.has_rank for x in node.operands):
+            continue
+        x, w, attrs = node.operands[0].dims, node.operands[1].dims, node.attrs
+        if node.op.name == "Conv":
+            size, needed = x[-1 if attrs["order"] == "NHWC" else 1], w[1] * attrs["group"]
+        else:
+            size, needed = x[0 if attrs.get("transA") else -1], w[-1 if attrs.get("transB") or len(w) == 1 else -2]
+        if not isinstance(size, int) and isinstance(needed, int):
+            implied.setdefault(size, needed)
+    return implied
+
+
+def _guess(value: Value, shape: Sequence[Dim], axis: int) -> int:
+    size_name = str(shape[axis]).lower()
     if "past" in size_name:
         return 0
     if "batch" in size_name or (axis == 0 and not re.search("seq|len|time|height", size_name)):
@@ -60,7 +76,7 @@ def _guess(value: Value, axis: int, size_name: str) -> int:
         if "channel" in size_name or (axis == 1 and size_name == "?" and not isinstance(shape[-1], int)):
             return 3
         return _IMAGE_SIDE if len(shape) == 4 else _VOLUME_SIDE
-    if not types.is_float(tensor.dtype):
+    if not types.is_float(types.innermost(value.type).dtype):
         return _TOKENS
     return _AUDIO_SAMPLES if re.search("sample|audio|wav|input_values", f"{size_name} {value.name}") else _FRAMES
 

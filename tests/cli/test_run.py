@@ -39,6 +39,13 @@ def test_shape_settles_sizes_that_have_no_name(cli, write_model):
     assert "float32[2, 5]" in cli("run m.onnx --shape x=n,5 --dim n=2").out
 
 
+def test_made_up_channels_follow_the_weights(cli):
+    b = opruntime.Builder()
+    image = b.Transpose(b.input("x", np.float32, [None] * 4), perm=[0, 3, 1, 2])
+    opruntime.save(b.build(y=b.Conv(image, np.ones((2, 5, 1, 1), np.float32))), "m.onnx")
+    assert "x float32[1, 224, 224, 5]" in cli("run m.onnx --kernels numpy").out
+
+
 def test_made_up_inputs_suit_a_language_model(cli, write_model):
     write_model("""g (int64[batch, seq] ids, int64[batch, seq] attention_mask, int64[batch] lengths)
         => (float[batch, seq] y, int64[batch, seq] mask, int64[batch] n) <float[3] table = {1, 2, 3}> {
