@@ -33,6 +33,7 @@ check-models: $(VENV)/.installed-bench  ## Hold real models to ONNX Runtime, and
 
 fuzz: $(VENV)/.installed-test  ## Run the seeded random tests at length, in subprocesses
 	$(BIN)/python -m tests.formats.test_mutations --cases $(FUZZ_CASES) --jobs 2
+	$(BIN)/python -m tests.codegen.random_graphs --cases $(FUZZ_CASES)
 
 catalogue: $(VENV)/.installed  ## Regenerate schemas/operators.json and operators.md from the registry
 	$(BIN)/python -m opruntime.tools.catalogue schemas
