@@ -6,6 +6,7 @@ A formula works over a space of positions, with vectors along the last axis. Ope
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Formula:
     operands: tuple[Operand, ...]
     instructions: tuple[Instruction, ...]
 
-    @property
+    @functools.cached_property
     def cycles(self) -> int:
         """About how long one vector takes."""
         return sum(8 if step.op in COSTLY else 2 if step.op in ("load", "store") else 1 for step in self.instructions)

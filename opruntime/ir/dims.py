@@ -143,16 +143,26 @@ def depth(size: Dim) -> int:
 
 def evaluate(size: Dim, values: Mapping[Atom, int]) -> int:
     """The size's value, given its symbols'."""
-    if not isinstance(size, Size):
-        return size
+    return _evaluate(size, values, {}) if isinstance(size, Size) else size
+
+
+def evaluate_all(sizes: Iterable[Dim], values: Mapping[Atom, int]) -> list[int]:
+    """Several sizes' values, working out the calls that they share once."""
+    atoms: dict[Atom, int] = {}
+    return [_evaluate(size, values, atoms) if isinstance(size, Size) else size for size in sizes]
+
+
+def _evaluate(size: Size, values: Mapping[Atom, int], atoms: dict[Atom, int]) -> int:
     total = 0
     for monomial, product in size.terms.items():
         for atom in monomial:
-            if atom.function:
-                left, right = atom.arguments
-                product *= _FUNCTIONS[atom.function](evaluate(left, values), evaluate(right, values))
-            else:
-                product *= values[atom]
+            if atom not in atoms:
+                if atom.function:
+                    arguments = [_evaluate(x, values, atoms) if isinstance(x, Size) else x for x in atom.arguments]
+                    atoms[atom] = _FUNCTIONS[atom.function](*arguments)
+                else:
+                    atoms[atom] = values[atom]
+            product *= atoms[atom]
         total += product
     return total
 

@@ -70,7 +70,7 @@ class NativeStep:
         """The table, and a function that allocates each output."""
         allocators: list[Callable[[], np.ndarray]] = []
         for symbolic, (_, dtype, _) in zip(self._output_shapes, self._outputs):
-            shape = tuple(dims.evaluate(size, sizes) for size in symbolic)
+            shape = tuple(dims.evaluate_all(symbolic, sizes))
             try:
                 size = memory.check_size(shape, dtype)
             except Error:

@@ -42,10 +42,6 @@ class PerSizes(Generic[T]):
         return found
 
 
-def shape_for(shape: Sequence[Dim]) -> PerSizes[tuple[int, ...]]:
-    return PerSizes(symbols_in(shape), lambda sizes: tuple(dims.evaluate(size, sizes) for size in shape))
-
-
 class Checkpoint:
     """Where arrays enter a plan, from a feed or a NumPy kernel. Generated code trusts only shapes that passed here."""
 
@@ -73,9 +69,9 @@ class Checkpoint:
         return self._expected.symbols
 
     def _expect(self, sizes: Sizes) -> list[tuple[int, ...]] | bool:
-        if not all(guard.holds(dims.evaluate(guard.size, sizes)) for guard in self._guards):
+        if not all(map(Guard.holds, self._guards, dims.evaluate_all([g.size for g in self._guards], sizes))):
             return False
-        return [tuple(dims.evaluate(size, sizes) for size in shape) for shape in self._shapes]
+        return [tuple(dims.evaluate_all(shape, sizes)) for shape in self._shapes]
 
     def __call__(self, values: list[Any], sizes: Sizes) -> None:
         shapes = [values[slot].shape for slot in self._slots]

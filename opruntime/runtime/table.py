@@ -1,11 +1,12 @@
-"""Launches as the table of words that generated code runs. The table is laid out once; each set of sizes fills it in."""
+"""Launches as the table of words that generated code runs. It is laid out once, and each set of sizes fills it in."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,10 @@ from opruntime.runtime.sizes import Sizes, symbols_in
 GUARD_BYTES = 0
 """Tests set this, a multiple of the cache line, to have that many bytes watched on both sides of every buffer."""
 
+_SIZES, _SLOTS, _FIRST_SOURCE = range(3)
+Hole = tuple[int, int]
+"""A number that only a run's sizes can tell: its group (sizes, slot offsets, or a source) and its place in that."""
+
 
 @dataclass
 class Bound:
@@ -37,16 +42,48 @@ class Bound:
     scratch_bytes: int
     extents: list[tuple[int, int]]
     """Where each of the arena's slots starts, and how many bytes it holds."""
-    tables: list[np.ndarray]
-    """Arrays that the words point at."""
+    arrays: list[np.ndarray]
+    """What the words point at."""
 
     @property
     def workspace_bytes(self) -> int:
         return self.arena_bytes + self.threads * self.scratch_bytes
 
 
+class _Answer(NamedTuple):
+    numbers: list[int]
+    arrays: list[np.ndarray]
+    tasks: int
+    scratch: int
+
+
+class _Source:
+    """A schedule or recipe, and the words taken from it. It keeps its last answer: a new shape changes few sizes."""
+
+    def __init__(self, group: int, function: Callable[..., Mapping[str, Any]], arguments: list[int]) -> None:
+        self._group, self._function, self._arguments = group, function, arguments
+        self.picks: dict[tuple[str, int | None], int] = {}
+        self._last: tuple[list[Any] | None, Any] = (None, None)
+
+    def hole(self, name: str, position: int | None = None) -> Hole:
+        return self._group, self.picks.setdefault((name, position), len(self.picks))
+
+    def answer(self, values: Sequence[Any]) -> _Answer:
+        arguments, (last_arguments, answer) = [values[index] for index in self._arguments], self._last
+        if arguments != last_arguments:
+            given = self._function(*arguments)
+            picked = [given[name] if position is None else given[name][position] for name, position in self.picks]
+            arrays = [item for item in picked if isinstance(item, np.ndarray)]
+            numbers = (
+                [item.ctypes.data if isinstance(item, np.ndarray) else item for item in picked] if arrays else picked
+            )
+            answer = _Answer(numbers, arrays, given.get("tasks", 1), given.get("scratch", 0))
+            self._last = arguments, answer
+        return answer
+
+
 class Table:
-    """`bases` says which of a run's arrays holds each input and output buffer. Other working buffers share the arena."""
+    """`bases` says which of a run's arrays holds each input and output. Other working buffers share the arena."""
 
     def __init__(
         self,
@@ -57,51 +94,61 @@ class Table:
         estimate: Callable[[Dim], int],
     ) -> None:
         self._machine, self._threads, self._bases = machine, threads, bases
+        self._indices: dict[tuple[type, Any], int] = {}
+        """The sizes, and the other arguments of sources, each with its index. The type keeps 1.0 apart from 1."""
+        self._sources: dict[Any, _Source] = {}
+        self._constants: dict[int, np.ndarray] = {}
         written = (view.buffer for launch in launches for view in launch.writes)
         working = {buffer: None for buffer in written if buffer not in bases and buffer.data is None}
         self._slots = assign_slots(launches, working, estimate)
-        self._slot_sizes: list[set[Dim]] = [set() for _ in set(self._slots.values())]
+        self._slot_sizes: list[set[int]] = [set() for _ in set(self._slots.values())]
         for buffer, slot in self._slots.items():
-            self._slot_sizes[slot].add(buffer.nbytes)
+            self._slot_sizes[slot].add(self._index(buffer.nbytes))
+
         self._words: list[int] = []
-        self._sources: dict[tuple[Any, ...], int] = {}
-        """What only the sizes can tell: ("size", expression), ("slot", index), ("recipe", buffer) or ("scheduled", ...)."""
-        self._holes: list[tuple[int, int]] = []
-        """Pairs of a word, and the source that is added to it."""
-        self._schedules: dict[tuple[Any, ...], int] = {}
-        self._constants: dict[int, np.ndarray] = {}
+        self._holes: list[tuple[int, Hole]] = []
         self.records = [self._add_record(launch) for launch in launches] + [len(self._words)]
-        self._template, self._hole_array = np.array(self._words, np.int64), np.array(self._holes).reshape(-1, 2)
+        self._expressions = [expression for _, expression in self._indices]
+        self._word_sizes = {place: None for _, (group, place) in self._holes if group == _SIZES}
+        counts = [len(self._expressions), len(self._slot_sizes), *(len(s.picks) for s in self._sources.values())]
+        starts = list(itertools.accumulate(counts, initial=0))
+        self._template = np.array(self._words, np.int64)
+        self._filled = np.array([word for word, _ in self._holes], np.intp)
+        self._fillers = np.array([starts[group] + place for _, (group, place) in self._holes], np.intp)
         self._words, self._holes = [], []
-        self._expressions = {
-            *(key[1] for key in self._sources if key[0] == "size"),
-            *(size for key in self._sources if key[0] == "recipe" for size in key[1].recipe[1]),
-            *(size for _, sizes in self._schedules for size in sizes),
-            *(size for sizes in self._slot_sizes for size in sizes),
-        }
         self.symbols = symbols_in(self._expressions)
 
-    def _add_record(self, launch: Launch, chain: tuple[Launch, int, str] | None = None) -> int:
+    def _index(self, expression: Any) -> int:
+        return self._indices.setdefault((type(expression), expression), len(self._indices))
+
+    def _source(self, key: Any, function: Callable[..., Mapping[str, Any]], arguments: Sequence[Any]) -> _Source:
+        if key not in self._sources:
+            self._sources[key] = _Source(
+                _FIRST_SOURCE + len(self._sources), function, list(map(self._index, arguments))
+            )
+        return self._sources[key]
+
+    def _add_record(self, launch: Launch, chain: Launch | None = None, prefix: str = "") -> int:
         """A chain's member takes its schedule from the chain's, under a prefix."""
-        start, compiled = len(self._words), compiler.load(launch.kernel, self._machine)
-        if chain is None:
-            chain = launch, self._schedules.setdefault((launch.schedule, launch.sizes), len(self._schedules)), ""
+        owner, start, compiled = chain or launch, len(self._words), compiler.load(launch.kernel, self._machine)
+        function = functools.partial(owner.schedule, self._machine, self._threads)
+        schedule = self._source((owner.schedule, owner.sizes), function, owner.sizes)
         self._words.append(compiled.address)
         for slot in (Slot("tasks", None, False), None, *compiled.slots):
             if slot is None:
                 self._words.append(0)
             elif slot.name not in launch.arguments:
                 self._words += [ABSOLUTE] * slot.is_pointer
-                self._add_word(0, ("scheduled", chain[1], chain[2] + slot.name, slot.position))
+                self._add_word(0, schedule.hole(prefix + slot.name, slot.position))
             else:
                 argument = launch.arguments[slot.name]
-                self._add_argument(argument if slot.position is None else argument[slot.position], *chain[:2])
+                self._add_argument(argument if slot.position is None else argument[slot.position], owner, schedule)
         for position, member in enumerate(launch.members):
-            self._add_record(member, (launch, chain[1], f"{position}."))
+            self._add_record(member, launch, f"{position}.")
         self._words[start + LENGTH] = len(self._words) - start
         return start
 
-    def _add_argument(self, argument: Any, owner: Launch, schedule: int) -> None:
+    def _add_argument(self, argument: Any, owner: Launch, schedule: _Source) -> None:
         if isinstance(argument, Routine):
             self._add_word(compiler.load(argument, self._machine).address)
             return
@@ -111,55 +158,53 @@ class Table:
         buffer, offset = argument.buffer, argument.offset * argument.dtype.itemsize
         if buffer in owner.private:
             self._add_word(-owner.private[buffer] * buffer.dtype.itemsize)
-            self._add_word(offset, ("scheduled", schedule, "private", list(owner.private).index(buffer)))
+            self._add_word(offset, schedule.hole("private", list(owner.private).index(buffer)))
         elif buffer.data is not None:
             self._constants[id(buffer.data)] = buffer.data
             self._add_word(ABSOLUTE)
             self._add_word(offset + buffer.data.ctypes.data)
         elif buffer.recipe is not None:
+            make, arguments = buffer.recipe
+            recipe = self._source(
+                (make, arguments, buffer.dtype), functools.partial(_cook, make, buffer.dtype), arguments
+            )
             self._add_word(ABSOLUTE)
-            self._add_word(offset, ("recipe", buffer))
+            self._add_word(offset, recipe.hole("array"))
         elif buffer in self._bases:
             self._add_word(self._bases[buffer])
             self._add_word(offset)
         else:
             self._add_word(ARENA)
-            self._add_word(offset, ("slot", self._slots[buffer]))
+            self._add_word(offset, (_SLOTS, self._slots[buffer]))
 
-    def _add_word(self, size: Dim, *sources: tuple[Any, ...]) -> None:
-        for source in (*sources, *[("size", size)] * isinstance(size, Size)):
-            self._holes.append((len(self._words), self._sources.setdefault(source, len(self._sources))))
-        self._words.append(0 if isinstance(size, Size) else int(size))
+    def _add_word(self, size: Dim, *holes: Hole) -> None:
+        """A word that is the sum of a size and these holes."""
+        if isinstance(size, Size):
+            size, holes = 0, (*holes, (_SIZES, self._index(size)))
+        self._holes += [(len(self._words), hole) for hole in holes]
+        self._words.append(int(size))
 
     def bind(self, sizes: Sizes) -> Bound:
-        value = {size: dims.evaluate(size, sizes) for size in self._expressions}
-        slot_bytes = [max(map(value.__getitem__, members)) for members in self._slot_sizes]
+        values = dims.evaluate_all(self._expressions, sizes)
+        slot_bytes = [max([values[index] for index in members]) for members in self._slot_sizes]
         if max(slot_bytes, default=0) > limits.tensor_bytes:
             raise PlanDoesNotApplyError(because_of_data=True)  # the NumPy tier names the node that asks for it
         *offsets, arena_bytes = itertools.accumulate(map(_padded, slot_bytes), initial=GUARD_BYTES)
-        schedules = [
-            schedule(self._machine, self._threads, *map(value.__getitem__, arguments))
-            for schedule, arguments in self._schedules
-        ]
-        numbers, tables = [], []
-        for kind, key, *rest in self._sources:
-            if kind == "scheduled":
-                number = schedules[key][rest[0]] if rest[1] is None else schedules[key][rest[0]][rest[1]]
-            elif kind == "recipe":
-                number = np.ascontiguousarray(key.recipe[0](*map(value.__getitem__, key.recipe[1])), key.dtype)
-            else:
-                number = value[key] if kind == "size" else offsets[key]
-            if isinstance(number, np.ndarray):
-                tables.append(number)
-                number = number.ctypes.data
-            numbers.append(number)
+        numbers = [value if index in self._word_sizes else 0 for index, value in enumerate(values)] + offsets
+        arrays, tasks, scratch = [], 1, 0
+        for source in self._sources.values():
+            answer = source.answer(values)
+            numbers += answer.numbers
+            arrays += answer.arrays
+            tasks, scratch = max(tasks, answer.tasks), max(scratch, answer.scratch)
         words = self._template.copy()
-        if numbers:
-            np.add.at(words, self._hole_array[:, 0], np.array(numbers, np.int64)[self._hole_array[:, 1]])
-        threads = min(self._threads, max((schedule["tasks"] for schedule in schedules), default=1))
-        scratch_bytes = _padded(max((schedule.get("scratch", 0) for schedule in schedules), default=0))
-        start, extents = words.ctypes.data, list(zip(offsets, slot_bytes))
-        return Bound(words, start, start + words.nbytes, max(threads, 1), arena_bytes, scratch_bytes, extents, tables)
+        np.add.at(words, self._filled, np.array(numbers, np.int64)[self._fillers])
+        start, threads, extents = words.ctypes.data, min(self._threads, tasks), list(zip(offsets, slot_bytes))
+        return Bound(words, start, start + words.nbytes, threads, arena_bytes, _padded(scratch), extents, arrays)
+
+
+def _cook(make: Callable[..., np.ndarray], dtype: np.dtype, *arguments: Any) -> dict[str, np.ndarray]:
+    return {"array": np.ascontiguousarray(make(*arguments), dtype)}
 
 
 def _padded(size: int) -> int:
