@@ -94,15 +94,16 @@ def assert_differentiates(function, *arrays, order=2, export=True, dynamic=(Fals
     """
     for symbolic in dynamic:
         graph, feeds = make_graph(function, *arrays, dynamic=symbolic)
+        wrt = [name for name, x in feeds.items() if x.dtype.kind == "f"]
+        assert not opruntime.check_gradients(graph, feeds, wrt=wrt, order=order, tolerance=tolerance).kinks
         for level in range(order):
-            backward, backward_feeds, wrt = _differentiate(graph, feeds, level)
-            _compare_with_differences(graph, feeds, backward, backward_feeds, wrt, tolerance)
-            graph, feeds = backward, backward_feeds
+            graph, feeds = _differentiate(graph, feeds, level)
+        run_graph(graph, feeds)
         if export:
             narrowed = [x.astype(np.float32) if x.dtype == np.float64 else x for x in arrays]
             graph, feeds = make_graph(function, *narrowed, dynamic=symbolic)
             for level in range(order):
-                graph, feeds, _ = _differentiate(graph, feeds, level)
+                graph, feeds = _differentiate(graph, feeds, level)
                 assert_exports(graph, feeds, 1e-3)
 
 
@@ -114,24 +115,7 @@ def _differentiate(graph, feeds, level):
         for i, (name, y) in enumerate(outputs.items())
     }
     wrt = [name for name, x in feeds.items() if x.dtype.kind == "f"]
-    return opruntime.grad(graph, of=of, wrt=wrt), {**feeds, **seeds}, wrt
-
-
-def _compare_with_differences(graph, feeds, backward, backward_feeds, wrt, tolerance, step=1e-6):
-    session = opruntime.Session(graph, kernels="numpy")
-    seeds = [x for name, x in backward_feeds.items() if name not in feeds]
-
-    def objective(name, x):
-        outputs = [y for y in session.run(None, {**feeds, name: np.asarray(x)}) if y.dtype.kind == "f"]
-        return sum(np.sum(y * seed) for y, seed in zip(outputs, seeds))
-
-    for name, gradient in zip(wrt, run_graph(backward, backward_feeds)[len(seeds) :]):
-        x = feeds[name]
-        assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype), f"the gradient of {name}"
-        direction = normal(*x.shape, seed=99)
-        estimate = (objective(name, x + step * direction) - objective(name, x - step * direction)) / (2 * step)
-        exact = np.sum(gradient * direction)
-        assert abs(exact - estimate) <= tolerance * max(1, abs(estimate)), f"{name}: {exact} against {estimate}"
+    return opruntime.grad(graph, of=of, wrt=wrt), {**feeds, **seeds}
 
 
 def assert_tiers_agree(function, *arrays, tolerance=1e-5, dynamic=(False, True), all_generated=True):

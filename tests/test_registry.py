@@ -3,11 +3,9 @@
 import importlib
 from pathlib import Path
 
-import numpy as np
-
 import opruntime
 from opruntime.formats.onnx import opsets
-from opruntime.ir import NoGradient, registry
+from opruntime.ir import NoGradient, registry, sweep
 from tests.support import make_graph
 
 CHECKED_ELSEWHERE = {
@@ -25,13 +23,12 @@ def gradient_cases():
     for path in sorted([*tests.glob("ops/test_*.py"), *tests.glob("autodiff/test_*.py")]):
         module = importlib.import_module(f"tests.{path.parent.name}.{path.stem}")
         for function, *rest in getattr(module, "GRADIENT_CASES", {}).values():
-            yield function, [array for array in rest if isinstance(array, np.ndarray | np.generic)]
+            options = rest.pop() if isinstance(rest[-1], dict) else {}
+            yield function, rest, options.get("order", 2)
 
 
 def differentiated_operators(monkeypatch):
-    """The operators that the sweep passes through when each case is differentiated twice, as its test does."""
-    from opruntime.ir import sweep
-
+    """The operators that the sweep passes through when each case is differentiated as often as its test does."""
     met, input_gradients = set(), sweep._input_gradients
 
     def record(b, node, *rest):
@@ -39,9 +36,9 @@ def differentiated_operators(monkeypatch):
         return input_gradients(b, node, *rest)
 
     monkeypatch.setattr(sweep, "_input_gradients", record)
-    for function, arrays in gradient_cases():
+    for function, arrays, order in gradient_cases():
         graph, _ = make_graph(function, *arrays, dynamic=True)
-        for level in range(2):
+        for level in range(order):
             of, wrt = ([v.name for v in values if v.dtype.kind == "f"] for values in (graph.outputs, graph.inputs))
             graph = opruntime.grad(graph, {name: f"seed{level}_{i}" for i, name in enumerate(of)}, wrt)
     return met

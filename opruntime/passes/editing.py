@@ -37,8 +37,7 @@ def cut(graph: Graph, *, inputs: str | Iterable[str] = (), outputs: str | Iterab
 
 
 def _values(graph: Graph, names: str | Iterable[str]) -> list[Value]:
-    several = isinstance(names, Iterable) and not isinstance(names, str)
-    return list(dict.fromkeys(map(graph.value, names if several else [names])))  # type: ignore[list-item]
+    return list(dict.fromkeys(map(graph.value, [names] if isinstance(names, str) else names)))
 
 
 def _input_type(value: Value, free_sizes: dict[Dim, Dim]) -> Type:
