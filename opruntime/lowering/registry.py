@@ -18,6 +18,8 @@ FLOATS = frozenset({FLOAT32, FLOAT64})
 NUMBERS = FLOATS | {np.dtype(name) for name in ("int8", "uint8", "int16", "int32", "int64")}
 ELEMENTS = NUMBERS | {BOOL, FLOAT16}
 _MOST_AXES = 12
+_WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads")
+_LONGEST_WINDOW = 1 << 16  # kernels list every cell that a window spans, those in the padding too
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,8 +35,8 @@ class Rule:
     lower: Callable[..., Any]
     """(lowering, node) -> a View or a Pending for the output, or a tuple of them."""
     dtypes: Collection[np.dtype]
-    data_inputs: int | None
-    """How many inputs the kernel reads; the rest, such as shapes and axes, matter only to the plan. None is all."""
+    data_inputs: int | tuple[int, ...] | None
+    """How many inputs the kernel reads, or which; the rest, such as shapes, matter only to the plan. None is all."""
     accepts: Callable[[Node], bool] | None
     kind: str
     """One of: view, which computes nothing; elementwise, which gives a Pending; reduction; kernel."""
@@ -42,7 +44,9 @@ class Rule:
     """Which nodes of a composite operator are better off in parts all the same."""
 
     def data(self, node: Node) -> list[Value]:
-        return [value for value in node.inputs[: self.data_inputs] if value is not None]
+        read = self.data_inputs
+        values = map(node.input, read) if isinstance(read, tuple) else node.inputs[:read]
+        return [value for value in values if value is not None]
 
 
 _rules: dict[str, Rule] = {}
@@ -51,7 +55,7 @@ _rules: dict[str, Rule] = {}
 def lowers(
     *names: str,
     dtypes: Collection[np.dtype] = FLOATS,
-    data_inputs: int | None = None,
+    data_inputs: int | tuple[int, ...] | None = None,
     accepts: Callable[[Node], bool] | None = None,
     kind: str = "kernel",
     expands: Callable[[Node], bool] | None = None,
@@ -75,6 +79,8 @@ def can_lower(node: Node, bets: Assumptions) -> bool:
         return False
     tensors = [*rule.data(node), *node.outputs]
     if not all(value.has_rank and value.rank <= _MOST_AXES and value.dtype in rule.dtypes for value in tensors):
+        return False
+    if any(abs(length) > _LONGEST_WINDOW for name in _WINDOW_ATTRIBUTES for length in node.attrs.get(name) or ()):
         return False
     if rule.accepts is not None and not rule.accepts(node):
         return False

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from opruntime import limits
 from opruntime.codegen.kernel import FIRST_ARRAY
 from opruntime.codegen.machine import CACHE_LINE, Machine
 from opruntime.codegen.team import MOST_THREADS, Runner
 from opruntime.errors import Error
-from opruntime.ir import Value, dims
+from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels import memory
 from opruntime.lowering.region import Region
@@ -54,6 +55,10 @@ class NativeStep:
         self._table = Table(region.launches, bases, machine, self._threads, estimate)
         self._costs = [_cost(launch) for launch in region.launches]
         self.needs = self._table.symbols | symbols_in(size for view in views for size in view.dims)
+        tensors = {value for launch in region.launches for node in launch.nodes for value in _tensors(node)}
+        extents = {dims.product(value.dims) * value.dtype.itemsize for value in tensors}
+        self._tensor_bytes = [size for size in extents if dims.symbols(size) <= self.needs]
+        """Fusion gives many of these no memory, but computing terabytes of them would take hours all the same."""
         self._bound = PerSizes(self.needs, self._bind)
 
     def _set_up(self, region: Region, holders: Holders) -> None:
@@ -68,6 +73,8 @@ class NativeStep:
 
     def _bind(self, sizes: Sizes) -> tuple[Bound, list[Callable[[], np.ndarray]]]:
         """The table, and a function that allocates each output."""
+        if any(dims.evaluate(size, sizes) > limits.tensor_bytes for size in self._tensor_bytes):
+            raise PlanDoesNotApplyError(because_of_data=True)
         allocators: list[Callable[[], np.ndarray]] = []
         for symbolic, (_, dtype, _) in zip(self._output_shapes, self._outputs):
             shape = tuple(dims.evaluate_all(symbolic, sizes))
@@ -77,7 +84,10 @@ class NativeStep:
                 raise PlanDoesNotApplyError(because_of_data=True) from None  # the NumPy tier names the node
             allocate = _guarded_empty if table.GUARD_BYTES else np.empty if size < _SMALL_OUTPUT else memory.empty
             allocators.append(functools.partial(allocate, shape, dtype))
-        return self._table.bind(sizes), allocators
+        bound = self._table.bind(sizes)
+        if bound.scratch_bytes > limits.tensor_bytes:
+            raise PlanDoesNotApplyError(because_of_data=True)
+        return bound, allocators
 
     def __call__(self, values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
         bound, allocators = self._bound(sizes)
@@ -126,6 +136,10 @@ class NativeStep:
             for (nodes, kernel, *costs), (start_time, end_time) in zip(self._costs, itertools.pairwise(times)):
                 flops, moved = (dims.evaluate(cost, sizes) for cost in costs)
                 watch.timings.append(Timing(nodes, kernel, start_time, end_time - start_time, flops, moved))
+
+
+def _tensors(node: Node) -> list[Value]:
+    return [value for value in (*node.operands, *node.outputs) if value.has_rank]
 
 
 def _cost(launch: Launch) -> tuple[Any, str, Dim, Dim]:

@@ -103,7 +103,7 @@ class Program:
             ranks[position] = inputs[position].ndim
         try:
             return tuned_plan(self._problem, kernel_for, host, ranks, examples) if host.is_supported else None
-        except (Error, PlanDoesNotApplyError):
+        except (Error, PlanDoesNotApplyError, OverflowError, MemoryError):
             return None  # bets can contradict a model that is sound; if it is not, the plain plan says why
 
 

@@ -36,6 +36,8 @@ class PerSizes(Generic[T]):
                 found = self._compute(sizes)
             except ZeroDivisionError:
                 raise PlanDoesNotApplyError from None
+            except (OverflowError, MemoryError):  # a stride or a table beyond reason, which no other plan would mend
+                raise PlanDoesNotApplyError(because_of_data=True) from None
             if len(self._known) >= _REMEMBERED:
                 self._known = dict(list(self._known.items())[_REMEMBERED // 4 :])
             self._known[key] = found

@@ -9,6 +9,7 @@ A case is one graph on one set of feeds.
 import argparse
 import collections
 import contextlib
+import copy
 import dataclasses
 import faulthandler
 import json
@@ -58,7 +59,10 @@ def check_graph(seed, feed_count, tally):
     # Unless all regions are generated, the small ones fall to NumPy, and the stages alternate.
     with _generated_code(draft.choice(_machines()), draft.choice([-1, -1, -1, -1, 200]), tally):
         plain = _outcome(opruntime.Session, graph, 1, "numpy")
-        tuned = _outcome(opruntime.Session, graph, draft.randint(1, 3))
+        # Constants that are not folded are computed by the plan's setup.
+        with mock.patch.object(opruntime.limits, "folded_bytes", draft.choice([-(2**60), *[2**30] * 4])):
+            twin = copy.deepcopy(graph)
+            tuned = _outcome(opruntime.Session, twin, draft.randint(1, 3))
         if isinstance(plain, opruntime.Error):
             return
         assert not isinstance(tuned, opruntime.Error), f"only the tuned plan was refused: {tuned}"
@@ -74,6 +78,8 @@ def check_graph(seed, feed_count, tally):
         for feeds, outputs in results:
             again = tuned.run(None, feeds)
             assert all(a.tobytes() == b.tobytes() for a, b in zip(again, outputs)), f"seed {seed} gave other bits"
+        for own, original in zip(twin.constants, graph.constants):
+            assert own.const.tobytes() == original.const.tobytes(), f"seed {seed} lost the weight {own.name}"
 
 
 def _check_case(graph, plain, tuned, feeds, tally):

@@ -33,9 +33,10 @@ def attending(b, x):
 
 def others(b, x, codes):
     embedded = b.Gather(x, b.Cast(codes, to=np.int64))
-    states = b.LSTM(embedded, floats(1, 32, 24), floats(1, 32, 8), hidden_size=8)[0]
+    states = b.LSTM(embedded, floats(1, 32, 24), floats(1, 32, 8), hidden_size=8)[0] @ floats(8, 1)
     bounded = b.Sin(x) + b.Cos(x) + b.Log(x) + b.Cast(b.Round(b.Cast(x, to=np.float64)), to=np.float32)
-    return states, bounded, b.MatMulInteger(codes, np.ones((9, 5), np.int8))
+    halved = b.Cast(x, to=np.float16) * 2
+    return states, bounded, halved, b.MatMulInteger(codes, np.ones((9, 5), np.int8))
 
 
 def model(function, *shape):
@@ -65,14 +66,17 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
     monkeypatch.setattr(machine, "current", lambda: AARCH64)
     monkeypatch.setattr(compiler, "load", note)
     monkeypatch.setattr(team, "_callable", lambda routine, target: note(routine, target) and (lambda *words: None))
-    graphs = [make() for make, _ in MODELS.values()] + [make_graph(others, floats(7, 24), np.ones((4, 9), np.uint8))[0]]
+    graphs = [make() for make, _ in MODELS.values()] + [
+        make_graph(others, floats(7, 24), np.ones((40, 9), np.uint8))[0]
+    ]
     for graph in graphs:
         opruntime.Session(graph, threads=2)
     for graph in graphs[::2]:
         opruntime.Session(with_gradient(graph), threads=2)
 
     kinds = {type(routine).__name__ for routine in routines}
-    assert kinds >= {"Lead", "Follow", "Loops", "Product", "Tile", "Stencil", "Transpose", "Pack", "ToImage", "Chain"}
+    assert kinds >= {"Lead", "Follow", "Chain", "Loops", "Transpose", "Pack", "Lookup", "Resample", "Recurrence"}
+    assert kinds >= {"Product", "Tile", "NarrowTile", "IntegerTile", "Stencil", "FromImage", "ToImage"}
     for function in routines.values():
         assembly = compiler.compile_object(function.source("routine"), AARCH64, assembly=True)
         assert "\tret" in assembly
