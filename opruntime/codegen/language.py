@@ -126,6 +126,15 @@ class Expr:
         second = self if other is None else other
         return self.k.compute(f"shufflevector {self.typed}, {second.typed}, {order}", self.dtype, len(picks))
 
+    def permute(self, picks: Expr) -> Expr:
+        """A whole vector's 32-bit words, picked by indices that only a run knows. One out of range gives some number."""
+        k, machine, words = self.k, self.k.machine, self.reinterpret(I32)
+        if machine.is_x86:
+            name = "x86.avx512.permvar.si.512" if machine.has_avx512 else "x86.avx2.permd"
+            return k.intrinsic(name, words, words, picks).reinterpret(self.dtype)
+        table, places = self.reinterpret(U8), (picks * 0x04040404 + 0x03020100).reinterpret(U8)
+        return k.intrinsic("aarch64.neon.tbl1.v16i8", table, table, places).reinterpret(self.dtype)
+
     def any(self) -> Expr:
         """Whether any lane of a mask is set."""
         return self.k.intrinsic(f"vector.reduce.or.{self.suffix}", self.k.constant(False, BOOL), self)

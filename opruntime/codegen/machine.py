@@ -18,6 +18,7 @@ class Machine:
     cpu: str
     features: frozenset[str]
     level2_bytes: int = 1 << 19
+    level3_bytes: int = 1 << 24
 
     @property
     def is_x86(self) -> bool:
@@ -60,11 +61,12 @@ def _machine(isa: str) -> Machine:
     features = frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
     if isa == "avx2" and "avx2" in features:
         cpu, features = "x86-64-v3", features & {"avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
-    return Machine(triple, cpu, features, _level2_bytes())
+    return Machine(triple, cpu, features, _cache_bytes(2, Machine.level2_bytes), _cache_bytes(3, Machine.level3_bytes))
 
 
-def _level2_bytes() -> int:
+def _cache_bytes(level: int, usual: int) -> int:
+    size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size")
     try:
-        return int(Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip().removesuffix("K")) << 10
+        return int(size.read_text().strip().removesuffix("K")) << 10
     except (OSError, ValueError):
-        return Machine.level2_bytes
+        return usual

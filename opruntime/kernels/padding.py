@@ -45,9 +45,9 @@ def unpadded_shape(shape: Sequence[Any], pads: Sequence[Any], mode: str) -> tupl
     return source
 
 
-def source_cells(length: int, begin: int, end: int, mode: str) -> np.ndarray:
-    """For each output cell, the input cell that it reads. In constant mode, a fill cell's is out of range."""
-    cells = np.arange(-begin, length + end)
+def source_cells(length: int, begin: int, end: int, mode: str, outputs: np.ndarray | None = None) -> np.ndarray:
+    """For these output cells, or all, the input cell that each reads. In constant mode, a fill's is out of range."""
+    cells = np.arange(-begin, length + end) if outputs is None else outputs - begin
     if mode == "edge":
         return cells.clip(0, length - 1)
     if mode == "reflect":

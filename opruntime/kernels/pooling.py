@@ -26,10 +26,10 @@ def check_divisor(divisor_override: int | None) -> None:
         raise Error("divisor_override must not be 0")
 
 
-def counted_taps(window: Window, include_pad: int) -> np.ndarray:
-    """For each output, how many of its taps count toward the divisor."""
+def counted_taps(window: Window, include_pad: int, outputs: np.ndarray | None = None) -> np.ndarray:
+    """For each of these outputs, or of all, how many of its taps count toward the divisor."""
     low, high = (-window.begin, window.length + window.end) if include_pad else (0, window.length)
-    starts = np.arange(window.count) * window.stride - window.begin
+    starts = (np.arange(window.count) if outputs is None else outputs) * window.stride - window.begin
     first = np.maximum(-((starts - low) // window.dilation), 0)
     return np.maximum(np.minimum((high - 1 - starts) // window.dilation + 1, window.size) - first, 0)
 

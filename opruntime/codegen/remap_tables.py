@@ -1,0 +1,167 @@
+"""The tables that drive the Remap kernel, made from axis maps once for each set of sizes.
+
+A *line* is the last mapped axis with all that lies inside it, and is contiguous. The mapped axes before it number the
+*rows* of a plane. Neither table grows with the number of planes, and the line's hardly grows with its length.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.codegen.axis_maps import AxisMap, Links
+from opruntime.codegen.kernel import ceil_divide
+from opruntime.kernels import memory
+
+ABSENT = -1
+_PIECE = 512  # elements; the tables of a piece stay in the first-level cache beside the rows that they work on
+_MOST_PIECES = 4096
+
+
+def row_tables(axes: Sequence[AxisMap], line: int, height: int, divisor: int, dtype: np.dtype) -> dict[str, Any]:
+    """The source lines of a block of `height` rows, for each row that a block may start at. It may cross planes.
+
+    Block r has the taps from `tap_ends[r]` to `tap_ends[r + 1]`. A tap is an offset, or ABSENT, for each of its rows.
+    """
+    targets, sources, weights = np.zeros(1, np.int64), np.zeros(1, np.int64), np.array([1 / divisor])
+    divisors, plane = np.array([float(divisor)]), line
+    for axis in reversed(axes):
+        length, count = axis.lengths
+        links = axis.links(0, count, plane)
+        targets = np.add.outer(links.targets * len(divisors), targets).ravel()
+        sources = np.add.outer(links.sources, sources).ravel()
+        weights = np.outer(links.weights, weights).ravel()
+        divisors, plane = np.outer(axis.divisors(0, count), divisors).ravel(), plane * length
+    rows = len(divisors)
+    members = (np.arange(rows)[:, None] + np.arange(height)) % rows
+    tap_ends = _ends(np.bincount(targets, minlength=rows)[members].max(axis=1, initial=1))
+    planes_back, blocks = np.divmod(targets[:, None] - np.arange(height), rows)
+    places = tap_ends[blocks] + _earlier_equals(targets)[:, None], np.arange(height)
+    taps, tap_weights = np.full((tap_ends[-1], height), ABSENT, np.int64), np.zeros((tap_ends[-1], height), dtype)
+    taps[places], tap_weights[places] = sources[:, None] - planes_back * plane, weights[:, None]
+    return {
+        "plane_rows": rows,
+        "source_plane": plane,
+        "tap_ends": tap_ends,
+        "taps": taps,
+        "tap_weights": tap_weights,
+        "row_divisors": divisors[members].astype(dtype),
+    }
+
+
+def line_tables(axis: AxisMap, inner: int, lanes: int, dtype: np.dtype) -> dict[str, Any]:
+    """The line as `pieces`: (first target, length, shift of the sources, first vector). Like ones share their vectors."""
+    (source_width, width), count = axis.widths(inner), axis.lengths[1]
+    longest = max(_PIECE, count * width // _MOST_PIECES // _PIECE * _PIECE)
+    runs, run_kinds, run_shifts, typical_runs = _cut_axis(axis, _cells_in_piece(axis, width, longest, lanes))
+    parts, part_kinds, part_shifts, typical_parts = _cut_cell(axis, inner, longest)
+    links, divisors, first_vectors = [], [], [0]
+    for start, stop, shift in typical_runs:
+        cells = axis.links(start, stop, source_width)
+        for within in typical_parts:
+            elements = np.arange(len(within)) + first_vectors[-1] * lanes
+            targets = np.add.outer(cells.targets * len(within), elements).ravel()
+            sources = np.add.outer(cells.sources - shift * source_width, within).ravel()
+            links.append(Links(targets, sources, cells.weights.repeat(len(within))))
+            used = axis.divisors(start, stop).repeat(len(within))
+            divisors += [used, np.ones(-len(used) % lanes)]
+            first_vectors.append(first_vectors[-1] + ceil_divide(len(used), lanes))
+    columns = (
+        np.add.outer(runs[:-1] * width, parts[:-1]),
+        np.outer(np.diff(runs), np.diff(parts)),
+        np.add.outer(run_shifts * source_width, part_shifts),
+        np.array(first_vectors)[np.add.outer(run_kinds * len(typical_parts), part_kinds)],
+    )
+    return {
+        "pieces": np.stack(columns, axis=-1, dtype=np.int64).reshape(-1, 4),
+        "divisors": _aligned(np.concatenate(divisors), dtype),
+        **_vector_tables(Links(*map(np.concatenate, zip(*links))), first_vectors[-1], lanes, dtype),
+    }
+
+
+def _cells_in_piece(axis: AxisMap, width: int, longest: int, lanes: int) -> int:
+    """Whole periods, so that pieces are alike, and whole vectors, as far as there is room."""
+    most, period = longest // width, axis.interior.targets
+    if axis.lengths[1] <= most:
+        return most
+    in_vectors = math.lcm(period, lanes // math.gcd(width, lanes))
+    return next((most // step * step for step in (in_vectors, period) if step <= most), max(most, 1))
+
+
+def _cut_axis(axis: AxisMap, cells: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Any]]:
+    """Runs of cells: their bounds, kinds and shifts, and the (start, stop, shift) of one of each kind."""
+    count, interior = axis.lengths[1], axis.interior
+    bounds = np.append(np.arange(0, count, cells), count)
+    starts, stops = bounds[:-1], bounds[1:]
+    periods, phases = np.divmod(starts, interior.targets)
+    repeats = (starts >= interior.start) & (stops <= interior.stop) & (stops - starts == cells)
+    _, typical, kinds = np.unique(np.where(repeats, -1 - phases, starts), return_index=True, return_inverse=True)
+    shifts = periods * interior.sources
+    return bounds, kinds, shifts, np.stack([starts, stops, shifts], axis=1)[typical].tolist()
+
+
+def _cut_cell(axis: AxisMap, inner: int, longest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[np.ndarray]]:
+    """Parts of a cell, which is one unless it is long: their bounds, kinds and shifts, and each kind's offsets."""
+    width = axis.widths(inner)[1]
+    bounds = np.append(np.arange(0, width, longest), width)
+    kind_of: dict[bytes, int] = {}
+    kinds, shifts = [], []
+    for start, stop in zip(bounds, bounds[1:]):
+        within = axis.within(np.arange(start, stop, dtype=np.int64), inner)
+        kinds.append(kind_of.setdefault((within - within[0]).tobytes(), len(kind_of)))
+        shifts.append(within[0])
+    return bounds, np.array(kinds), np.array(shifts), [np.frombuffer(key, np.int64) for key in kind_of]
+
+
+def _vector_tables(links: Links, vectors: int, lanes: int, dtype: np.dtype) -> dict[str, Any]:
+    """Cover each target vector's sources with the fewest *loads*, and route each load's lanes with the fewest *picks*.
+
+    Vector v has the loads from `load_ends[v]` to `load_ends[v + 1]`, and load l likewise its `pick_ends`. A pick names,
+    for each 32-bit word of the target, the word of the load that goes there, or ABSENT.
+    """
+    vector, lane = np.divmod(links.targets, lanes)
+    # Offsets are spread out so that one sort, and one search, serve all the vectors.
+    keys = vector * (links.sources.max(initial=0) - links.sources.min(initial=0) + lanes) + links.sources
+    order = np.argsort(keys, kind="stable")
+    vector, lane, keys, sources, weights = (array[order] for array in (vector, lane, keys, *links[1:]))
+    beyond = np.searchsorted(keys, keys + lanes)
+    opens = np.zeros(len(keys) + 1, bool)
+    opens[-1], frontier = True, np.flatnonzero(np.diff(vector, prepend=-1))
+    while frontier.size:
+        opens[frontier] = True
+        frontier = beyond[frontier]
+        frontier = frontier[~opens[frontier]]
+    firsts, load = np.flatnonzero(opens[:-1]), np.cumsum(opens[:-1]) - 1
+    turn = _earlier_equals(load * lanes + lane)
+    pick_ends = _ends(np.maximum.reduceat(turn, firsts) + 1)
+    words = dtype.itemsize // 4
+    picks, pick_weights = np.full((pick_ends[-1], lanes, words), ABSENT, np.int8), np.zeros((pick_ends[-1], lanes))
+    places = pick_ends[load] + turn, lane
+    picks[places] = (sources - sources[firsts][load])[:, None] * words + np.arange(words)
+    pick_weights[places] = weights
+    return {
+        "load_ends": _ends(np.bincount(vector[firsts], minlength=vectors)),
+        "loads": sources[firsts].astype(np.int64),
+        "pick_ends": pick_ends,
+        "picks": picks,
+        "pick_weights": _aligned(pick_weights.ravel(), dtype),
+    }
+
+
+def _ends(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(counts)], dtype=np.int64)
+
+
+def _earlier_equals(keys: np.ndarray) -> np.ndarray:
+    """For each key, how often it has come before."""
+    order = np.argsort(keys, kind="stable")
+    counts = np.empty(len(keys), np.int64)
+    counts[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return counts
+
+
+def _aligned(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    copy = memory.permanent(values.size * dtype.itemsize).view(dtype)
+    copy[:] = values
+    return copy

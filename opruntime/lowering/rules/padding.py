@@ -1,0 +1,80 @@
+"""Pad and PadImage, and their gradients."""
+
+from typing import Any
+
+from opruntime.codegen.axis_maps import Padding, Unpadding
+from opruntime.ir import Node, dims
+from opruntime.ir.dims import Dim
+from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.registry import lowers
+from opruntime.lowering.remaps import memory_order, remap
+from opruntime.lowering.rules.movement import pad_with
+from opruntime.lowering.steps import FormulaStep
+from opruntime.lowering.views import View
+from opruntime.ops.padding import fill_value, image_pads, known_pads
+
+
+def _amounts(node: Node) -> list[Dim] | None:
+    """Every axis's begin, then every axis's end, where the plan knows them."""
+    x = node.operands[0]
+    if "pads" in node.attrs:
+        return list(image_pads(x.rank, node.attrs["pads"], node.attrs["order"]))
+    return known_pads(x, node.operands[1], node.input(3 if node.op.name == "Pad" else 2))
+
+
+def _is_planned(node: Node) -> bool:
+    fill = node.input(2) if node.op.name == "Pad" else None
+    has_one_fill = fill is None or (fill.has_rank and dims.product(fill.dims) == 1)
+    return node.output.rank > 0 and has_one_fill and _amounts(node) is not None
+
+
+def _pairs(node: Node) -> list[tuple[Dim, Dim]]:
+    amounts = _amounts(node) or []
+    return list(zip(amounts, amounts[node.output.rank :]))
+
+
+def _require_cells_to_copy(r: Lowering, axis: Padding) -> None:
+    if axis.mode == "reflect":
+        r.require(all(r.bets.at_least(axis.length - 1, pad) for pad in (axis.begin, axis.end)))
+    elif axis.mode == "wrap":
+        r.require(r.bets.at_least(axis.length + dims.minimum(axis.begin, 0) + dims.minimum(axis.end, 0), 1))
+
+
+def _remapped(r: Lowering, node: Node, combine: Any, maps: list[Padding], fill: Any = 0) -> View:
+    for axis in maps:
+        _require_cells_to_copy(r, axis)
+    r.require_same([axis.lengths[1] for axis in maps], node.output.dims)
+    source = r.view(node.operands[0])
+    return remap(r, combine, source, dict(enumerate(maps)), memory_order(r, node, source), fill)
+
+
+def _padded(r: Lowering, node: Node, pairs: list[tuple[Dim, Dim]], fill: Any) -> View:
+    x, mode = r.view(node.operands[0]), node.attrs["mode"]
+    maps = [Padding(length, begin, end, mode) for length, (begin, end) in zip(x.dims, pairs)]
+    amounts = [amount for pair in pairs for amount in pair]
+    if r.users[node.output] and all(dims.at_least(0, amount) for amount in amounts):  # a crop is only a view
+        for position, axis in enumerate(maps):
+            x = x.slice(position, -axis.begin, axis.lengths[1])
+        r.require_same(x.dims, node.output.dims)
+        return x
+    only_grows = all(isinstance(amount, int) and amount >= 0 for amount in amounts)
+    if mode == "constant" and only_grows and isinstance(x.buffer.writer, FormulaStep):  # which then writes in place
+        begins, ends = map(list, zip(*pairs))
+        return pad_with(r, x, begins, ends, fill, list(memory_order(r, node, x)))
+    return _remapped(r, node, "copy", maps, fill)
+
+
+@lowers("Pad", "PadImage", data_inputs=(0, 2), accepts=_is_planned)
+def _pad(r: Lowering, node: Node) -> View:
+    given = node.input(2)
+    fill = r.constant(fill_value(node.attrs.get("value"), node.output.dtype)) if given is None else r.view(given)
+    return _padded(r, node, _pairs(node), fill.permute([]) if node.attrs["mode"] == "constant" else 0)
+
+
+@lowers("PadGradient", "PadImageGradient", data_inputs=1, accepts=_is_planned)
+def _pad_gradient(r: Lowering, node: Node) -> View:
+    mode = node.attrs["mode"]
+    if mode == "constant":
+        return _padded(r, node, [(-begin, -end) for begin, end in _pairs(node)], 0)
+    maps = [Unpadding(length, begin, end, mode) for length, (begin, end) in zip(node.output.dims, _pairs(node))]
+    return _remapped(r, node, "sum", list(maps))

@@ -1,0 +1,159 @@
+"""Generated padding, pooling and unfolding against the NumPy tier."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import opruntime
+from opruntime.codegen import compiler, machine, remap_tables
+from opruntime.codegen.axis_maps import Padding
+from opruntime.codegen.remap import Remap
+from tests.support import assert_tiers_agree, make_graph, normal, run
+
+# Short and ragged lines, few and many channels, and lines that are cut into pieces.
+IMAGES = [(2, 3, 9, 15), (1, 17, 7, 33), (1, 1, 2100), (3, 2, 5, 6, 17), (1, 600, 6, 7)]
+POOLS = [
+    {"kernel_shape": 3, "pads": 1},
+    {"kernel_shape": 2, "strides": 2},
+    {"kernel_shape": 3, "strides": 2, "pads": 1, "ceil_mode": 1, "count_include_pad": 1},
+    {"kernel_shape": 2, "strides": 3, "dilations": 2, "auto_pad": "SAME_LOWER", "divisor_override": -3},
+    {"kernel_shape": 5, "pads": 6},
+]
+
+
+@pytest.fixture(params=[False, True], ids=["cached", "streamed"])
+def streaming(request, generated, monkeypatch):
+    if request.param:
+        small = dataclasses.replace(machine.current(), level3_bytes=0)
+        monkeypatch.setattr(machine, "current", lambda: small)
+
+
+def image(shape, order, dtype=np.float32):
+    x = normal(*shape, dtype=dtype)
+    return np.ascontiguousarray(np.moveaxis(x, 1, -1)) if order == "NHWC" else x
+
+
+def on_each_axis(attributes, rank):
+    counts = {"kernel_shape": rank, "strides": rank, "dilations": rank, "pads": 2 * rank}
+    return {name: [value] * counts[name] if name in counts else value for name, value in attributes.items()}
+
+
+def kernels_used(function, *arrays):
+    graph, feeds = make_graph(function, *arrays)
+    return [step.kernel for step in opruntime.Session(graph)._trace(None, feeds)]
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_padding(streaming, mode, order):
+    for index, shape in enumerate(IMAGES):
+        rank = len(shape) - 2
+        pads = [3, -2, 1][index % 3 :] + [4, 2, -1, 0, 1]
+        attributes = {"pads": pads[: 2 * rank], "mode": mode, "order": order}
+
+        def both(b, x):
+            y = b.PadImage(x, value=-1.5, **attributes)  # noqa: B023
+            return y, b.PadImageGradient(y, **attributes)  # noqa: B023
+
+        assert_tiers_agree(both, image(shape, order), dynamic=[index % 2])
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_long_pads_on_any_axis(generated, mode):
+    def both(b, x):
+        y = b.Pad(x, [1, 0, 700, 0, 0, 1200], mode=mode)
+        return y, b.PadGradient(y, [1, 0, 700, 0, 0, 1200], mode=mode)
+
+    assert_tiers_agree(both, normal(2, 3, 2900), tolerance=1e-12)
+
+
+def test_symbolic_pads_and_a_fed_fill(generated):
+    def to_multiple_of_eight(b, x, fill):
+        return b.Pad(x, b.Concat([1, 0], 7 - (b.Shape(x) + 7) % 8, axis=0), fill)
+
+    assert_tiers_agree(to_multiple_of_eight, normal(5, 19), np.array(np.nan))
+
+
+@pytest.mark.parametrize("mode, pads", [("reflect", [0, 5, 0, 0]), ("wrap", [0, -5, 0, 2])])
+def test_an_axis_that_turns_out_too_short_is_refused(generated, mode, pads):
+    graph, feeds = make_graph(lambda b, x: b.Pad(x, pads, mode=mode), normal(3, 9), dynamic=True)
+    session = opruntime.Session(graph)
+    session.run(None, feeds)
+    with pytest.raises(opruntime.Error, match=mode):
+        session.run(None, {"x0": normal(3, 5)})
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("pool", POOLS)
+def test_average_pooling(streaming, pool, order):
+    for index, shape in enumerate(IMAGES):
+        attributes = {**on_each_axis(pool, len(shape) - 2), "order": order}
+        x = image(shape, order, np.float64 if index == 1 else np.float32)
+        x.flat[[5, -1]] = np.nan, np.inf
+        dy = run(lambda b, x: b.AveragePool(x, **attributes), x)  # noqa: B023
+
+        def both(b, x, dy):
+            return b.AveragePool(x, **attributes), b.AveragePoolGradient(dy, b.Shape(x), **attributes)  # noqa: B023
+
+        assert_tiers_agree(both, x, dy, dynamic=[index % 2])
+
+
+def test_the_average_of_equal_cells_is_exact(generated):
+    x = np.full((1, 2, 20, 20), 255, np.float32)
+    y = run(lambda b, x: b.AveragePool(x, kernel_shape=[7, 3], pads=[3, 1, 3, 1]), x, kernels="auto")
+    np.testing.assert_array_equal(y, x)
+
+
+@pytest.mark.parametrize("shape", IMAGES)
+def test_planar_max_pooling(generated, shape):
+    x = -np.abs(image(shape, "NCHW"))
+    x.flat[[5, -1]] = np.nan, -np.inf
+    attributes = on_each_axis({"kernel_shape": 3, "strides": 2, "pads": 1, "ceil_mode": 1}, len(shape) - 2)
+    assert_tiers_agree(lambda b, x: b.MaxPool(x, **attributes), x, tolerance=0)
+
+
+@pytest.mark.parametrize("size, step", [(4, 2), (2, 2), (3, 5), (7, 1), (20, 7)])
+def test_unfolding(streaming, size, step):
+    problems = [((5, 33), 1), ((2600,), 0), ((2, 41, 3), 1), ((3, 23, 32), -2), ((22, 1100), 0)]
+    for index, (shape, dim) in enumerate(problems):
+        attributes = {"dim": dim, "size": size, "step": step}
+        x = normal(*shape, dtype=np.float32)
+        dy = normal(*run(lambda b, x: b.Unfold(x, **attributes), x).shape, dtype=np.float32)  # noqa: B023
+
+        def both(b, x, dy):
+            return b.Unfold(x, **attributes), b.UnfoldBackward(dy, b.Shape(x), **attributes)  # noqa: B023
+
+        assert_tiers_agree(both, x, dy, dynamic=[index % 2])
+
+
+def test_a_channels_last_view_is_never_transposed(generated):
+    pool = {"kernel_shape": [2, 2], "strides": [2, 2]}
+
+    def net(b, x):
+        padded = b.PadImage(b.Transpose(x, perm=[0, 3, 1, 2]), pads=[1] * 4, mode="reflect")
+        dx = b.AveragePoolGradient(b.Relu(b.AveragePool(padded, **pool)), b.Shape(padded), **pool)
+        return b.Transpose(b.PadImageGradient(dx, pads=[1] * 4, mode="reflect"), perm=[0, 2, 3, 1])
+
+    x = normal(2, 6, 9, 24, dtype=np.float32)
+    assert_tiers_agree(net, x)
+    assert kernels_used(net, x) == ["Remap", "Stencil", "Remap", "Remap"]
+
+
+def test_constant_padding_and_cropping_inside_a_model(generated):
+    def net(b, x):
+        return b.Relu(b.Pad(b.Pad(x * 2.0, [0, 1, 2, 0, 3, 0], np.float32(7)), [0, -2, 0, -1, 0, -1]))
+
+    assert_tiers_agree(net, normal(3, 5, 19, dtype=np.float32))
+
+
+def test_tables_do_not_grow_with_a_line():
+    tables = remap_tables.line_tables(Padding(10**6, 200, 200, "reflect"), 1, 16, np.dtype(np.float32))
+    assert sum(table.nbytes for table in tables.values()) < 10**5
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_compiles_for_aarch64(dtype):
+    arm = machine.Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
+    source = Remap("weighted", np.dtype(dtype)).function(arm).source("remap")
+    assert "tbl" in compiler.compile_object(source, arm, assembly=True)
