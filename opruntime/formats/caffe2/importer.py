@@ -29,8 +29,7 @@ def import_net(net: Any, init: Any | None, source: Any, shapes: Any | None) -> G
     _check_provided(net, needed, {*filled, *declared}, has_init=init is not None)
 
     translator = Translator(net)
-    listed = {blob: position for position, blob in enumerate(net.external_input)}
-    for blob in sorted(needed, key=lambda blob: (blob not in data, listed.get(blob, len(listed)))):
+    for blob in dict.fromkeys([*data, *needed]):
         if blob in filled and blob not in data:
             translator.blobs[blob] = translator.b.constant(filled[blob], blob)
         else:
@@ -69,12 +68,14 @@ def _needed_by_init(init: Any) -> list[str]:
 def data_blobs(
     net: Any, needed: Mapping[str, Use], filled: Mapping[str, np.ndarray], declared: Declarations
 ) -> list[str]:
-    """The blobs that a caller feeds. An init net often fills them too, with a dummy of one element."""
+    """The blobs that a caller feeds, in their listed order. An init net often fills them too, with a dummy."""
     data = [
         blob
         for blob, use in needed.items()
         if blob in declared or (not use.is_weight and (blob not in filled or (use.is_data and filled[blob].size <= 1)))
     ]
+    listed = {blob: position for position, blob in enumerate(net.external_input)}
+    data.sort(key=lambda blob: listed.get(blob, len(listed)))
     return data or [blob for blob, use in needed.items() if not use.is_weight][:1]
 
 

@@ -47,6 +47,8 @@ def read_net(source: Any) -> Any:
         return NetDef.FromString(source.SerializeToString())
     if not isinstance(source, str | os.PathLike | files.Bytes):
         raise Error(f"a Caffe2 net is a path, bytes or a NetDef, not {type(source).__name__}")
+    if source == b"":  # what a net with no name and no operators serialises to
+        return NetDef()
     with files.opened(source) as stream:
         data = stream.read()
     try:
