@@ -52,7 +52,7 @@ class IntegerTile(Tile):
 
 
 def _instruction(machine: Machine) -> Instruction:
-    if machine.vector_bytes == 16:
+    if not machine.is_x86:
         return "sdot" if "dotprod" in machine.features else "portable"
     return "vpdpbusd" if ("avx512vnni" if machine.has_avx512 else "avxvnni") in machine.features else "vpmaddwd"
 

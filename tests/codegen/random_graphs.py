@@ -23,7 +23,7 @@ from unittest import mock
 import numpy as np
 
 import opruntime
-from opruntime.codegen import machine
+from opruntime.codegen import language, machine
 from opruntime.ir.registry import as_tuple
 from opruntime.runtime import native_step, program, table, tuning
 from opruntime.runtime.context import Settings
@@ -40,9 +40,17 @@ _POINTWISE = {"Exp", "Log", "Sigmoid", "Tanh", "Erf", "Pow", "Softplus", "Softma
 
 
 class _FourLanes(machine.Machine):
-    """AArch64's vectors and registers in the host's instructions, so that the code for them runs here too."""
+    """An x86 host that is given AArch64's code, so that this runs somewhere too."""
 
-    vector_bytes, registers = 16, 32
+    is_x86 = False
+
+
+def _in_host_instructions(k, name, like, *arguments, intrinsic=language.Function.intrinsic):
+    if k.machine.triple.startswith("x86_64") and name == "aarch64.isb":
+        name, arguments = "x86.sse2.pause", ()
+    elif k.machine.triple.startswith("x86_64") and name == "aarch64.neon.tbl1.v16i8":
+        name = "x86.ssse3.pshuf.b.128"
+    return intrinsic(k, name, like, *arguments)
 
 
 def _machines():
@@ -186,6 +194,7 @@ def _generated_code(target, smallest_region, tally):
 
     with (
         mock.patch.object(machine, "current", lambda: target),
+        mock.patch.object(language.Function, "intrinsic", _in_host_instructions),
         mock.patch.object(program, "TINY", 0),
         mock.patch.object(program.Program, "_run_tuned", counted_run),
         mock.patch.object(native_step.NativeStep, "__call__", counted_step),

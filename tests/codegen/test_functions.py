@@ -58,3 +58,10 @@ def test_special_values(generated, name, x):
 @pytest.mark.parametrize("name", ["Tanh", "Erf", "Sigmoid", "Sin", "Cos"])
 def test_bounded_functions_stay_within_one(generated, name):
     assert np.abs(both_results(name, arguments(1e7))[0]).max() == 1
+
+
+@pytest.mark.parametrize("exponent", [-2, -1, -0.5, 2, 3, 4])
+def test_powers_of_special_values(generated, exponent):
+    x = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, -4, 4], np.float32)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(run(lambda b, x: b.Pow(x, exponent), x, kernels="auto"), x**exponent)

@@ -84,6 +84,9 @@ def _small_exponent(node: Node) -> float | None:
 def _power(r: Lowering, node: Node) -> Pending:
     exponent, x = _small_exponent(node), r.term(node.operands[0], node.output.dims)
     assert exponent is not None
+    if exponent == -0.5:  # unlike a square root, this power takes -0 and -inf for their magnitudes
+        is_own_double = apply("equal", apply("add", x, x), x)
+        x = apply("where", is_own_double, apply("abs", x), x)
     term = apply("sqrt", x) if abs(exponent) == 0.5 else _across("multiply")(*[x] * int(abs(exponent)))
     return Pending(apply("divide", size_term(1, x.dtype), term) if exponent < 0 else term, node.output.dims)
 
