@@ -36,8 +36,8 @@ def _digest(key: str, code: bytes) -> bytes:
 
 def _folder() -> Path:
     """The folder holds machine code that this process will run, so nobody else may be able to write to it."""
-    root = os.environ.get("OPRUNTIME_CACHE_DIR")
-    root = root or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opruntime")
+    chosen = os.environ.get("OPRUNTIME_CACHE_DIR")
+    root = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opruntime")
     Path(root).mkdir(mode=0o700, parents=True, exist_ok=True)
     folder = Path(root, "kernels")
     folder.mkdir(mode=0o700, exist_ok=True)

@@ -29,13 +29,13 @@ class Operand(NamedTuple):
 class Instruction(NamedTuple):
     """`op` is a key of ARITHMETIC or REDUCTIONS, or one of these.
 
-    source: the kernel's own result. load, store: of operand `index`. size: the argument `sizes[index]`. cast.
+    source: the kernel's own result. load, store: of operand `number`. size: the argument `sizes[number]`. cast.
     """
 
     op: str
     dtype: np.dtype
     arguments: tuple[int, ...] = ()
-    index: int = 0
+    number: int = 0
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,9 @@ class Evaluator:
         """The values that are the same at every position."""
         for index, step in enumerate(formula.instructions):
             if step.op == "size":
-                self.uniform[index] = k.size("sizes", step.index).to(step.dtype).splat(lanes)
-            elif step.op == "load" and self._is_scalar(formula.operands[step.index]):
-                self.uniform[index] = k.pointer(f"operand{step.index}", step.dtype).load().splat(lanes)
+                self.uniform[index] = k.size("sizes", step.number).to(step.dtype).splat(lanes)
+            elif step.op == "load" and self._is_scalar(formula.operands[step.number]):
+                self.uniform[index] = k.pointer(f"operand{step.number}", step.dtype).load().splat(lanes)
 
     @staticmethod
     def _is_scalar(operand: Operand) -> bool:
@@ -143,10 +143,10 @@ class Evaluator:
             step = steps[index]
             arguments = [known[argument] for argument in step.arguments]
             if step.op == "load":
-                known[index] = self._load(step.index, rows[step.index], column, mask)
+                known[index] = self._load(step.number, rows[step.number], column, mask)
             elif step.op == "store":
                 known[index] = arguments[0]
-                self._store(step.index, rows[step.index], column, mask, arguments[0])
+                self._store(step.number, rows[step.number], column, mask, arguments[0])
             elif step.op == "cast":
                 known[index] = arguments[0].to(step.dtype)
             else:

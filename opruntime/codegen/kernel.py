@@ -54,6 +54,9 @@ class Routine(ABC):
 class Kernel(Routine):
     """A routine that runs one task of a launch."""
 
+    reads_all: ClassVar[bool] = True
+    """False for a kernel that picks a few cells from its inputs, so that profiles do not count them whole."""
+
     @functools.cache  # noqa: B019 - kernels live as long as their code, which is never unloaded
     def shared(self) -> Self:
         """One instance for all equal kernels, so that a table can tell which launches have the same schedule."""

@@ -127,7 +127,7 @@ class Expr:
         return self.k.compute(f"shufflevector {self.typed}, {second.typed}, {order}", self.dtype, len(picks))
 
     def permute(self, picks: Expr) -> Expr:
-        """A whole vector's 32-bit words, picked by indices that only a run knows. One out of range gives some number."""
+        """A whole vector's 32-bit words, picked by run-time indices. One out of range gives some number."""
         k, machine, words = self.k, self.k.machine, self.reinterpret(I32)
         if machine.is_x86:
             name = "x86.avx512.permvar.si.512" if machine.has_avx512 else "x86.avx2.permd"
@@ -196,9 +196,8 @@ class Pointer:
         if mask is not None:
             self.k.intrinsic(f"masked.store.{value.suffix}.p0", None, value, self, mask)
         elif stream:
-            self.k.write(
-                f"store {value.typed}, {self.typed}, align {value.lanes * value.dtype.itemsize}, !nontemporal !0"
-            )
+            alignment = value.lanes * value.dtype.itemsize
+            self.k.write(f"store {value.typed}, {self.typed}, align {alignment}, !nontemporal !0")
         else:
             self.k.write(f"store {value.typed}, {self.typed}, align {self.dtype.itemsize}")
 

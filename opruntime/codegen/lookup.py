@@ -29,6 +29,7 @@ class Lookup(RowKernel):
     index_dtype: np.dtype
     along_vector: Literal["indices", "dense", "strided"]
     """What the vector axis runs along: contiguous indices, or else an axis of x."""
+    reads_all = False
 
     def reader(self, k: Task, coordinates: Sequence[Expr]) -> Reader:
         x = k.pointer("x", self.dtype) + k.dot(coordinates, k.sizes("x_strides", self.rank - 1))

@@ -78,7 +78,7 @@ class _Emitter:
     def _moves(self, step: Instruction) -> bool:
         if step.op not in ("load", "store"):
             return False
-        operand = self.kernel.formula.operands[step.index]
+        operand = self.kernel.formula.operands[step.number]
         along_vector = self.kernel.across_lanes and operand.along_vector != "fixed"
         return along_vector or any(operand.moves[self.kernel.kept_rank :])
 

@@ -87,7 +87,7 @@ class Product(Kernel):
                         self._finish(k, evaluator, results, sums, row, count, panel * tile.width)
 
     def _list_rows(self, k: Task, table: Pointer, a: Pointer, first: Expr, last: Expr, low: Expr, high: Expr) -> None:
-        """table[tap, row] = the address of that row's k axis. Rows are listed a vector at a time along their last axis."""
+        """table[tap, row] = the address of that row's k axis, listed a vector at a time along the last row axis."""
         lanes, item = k.machine.lanes(I64), self.tile.dtype.itemsize
         shape, row_strides = k.sizes("row_shape", self.row_rank), k.sizes("a_rows", self.row_rank)
         row = k.variable(first)

@@ -163,7 +163,7 @@ class _Team:
         array = memory.permanent((_CURSORS + MOST_THREADS * _LINE) * 8).view(np.int64)
         array[:] = 0
         if os.name == "posix":
-            array[_YIELD] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+            array[_YIELD] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
         self.words, self.address = array.data, array.ctypes.data
 
 

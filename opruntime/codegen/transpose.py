@@ -93,7 +93,7 @@ class Transpose(Kernel):
     outer_rank: int
     most: tuple[int, int]
     tight: Literal["source", "target", "neither"] = "neither"
-    """A side whose short rows follow each other without gaps, like a picture's three channels, moves as whole vectors."""
+    """A side whose short rows have no gaps between them, like a picture's three channels, moves as whole vectors."""
 
     def emit(self, k: Task) -> None:
         rank = self.outer_rank + 2

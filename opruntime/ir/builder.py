@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -24,6 +23,21 @@ KERNEL_FAULTS = (Error, ArithmeticError, LookupError, TypeError, ValueError, Mem
 
 class UnknownOperatorError(Error, AttributeError):
     """Also an AttributeError, so that `hasattr` works on a Builder."""
+
+
+class _Method:
+    # An operator as a Builder's method, with the operator's documentation as its own.
+    __slots__ = ("_builder", "_op")
+
+    def __init__(self, builder: Builder, op: Operator) -> None:
+        self._builder, self._op = builder, op
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        return self._builder._call(self._op, *inputs, **keywords)
+
+    @property
+    def __doc__(self) -> str:  # type: ignore[override]
+        return self._op.documentation
 
 
 class Builder:
@@ -117,7 +131,7 @@ class Builder:
         if name.startswith("_"):
             raise AttributeError(name)
         try:
-            return functools.partial(self._call, registry.lookup(name))
+            return _Method(self, registry.lookup(name))
         except Error as error:
             raise UnknownOperatorError(str(error)) from None
 
@@ -259,6 +273,9 @@ class Builder:
                     and parameter.group
                     and op.schema.parameter(index).group == parameter.group
                 ]
+                if not siblings and op.broadcasts:  # such as Pow, whose inputs need not share a type
+                    floats = [x for x in values if isinstance(x, Value) and types.is_float(x.dtype)]
+                    siblings = [x.dtype for x in floats if x.type.onnx_name in (parameter.allowed or ())]
                 values[position] = self.constant(literal, dtype=_literal_dtype(literal, parameter, siblings))
         return values
 

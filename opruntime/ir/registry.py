@@ -96,17 +96,28 @@ class Operator:
         if self.signature is not None:
             return self.signature
         standard = onnx_defs.schema(self.name, self.domain)
-        inputs = self.inputs or tuple(
-            dataclasses.replace(parameter, allowed=parameter.allowed | self.also_takes)
-            if parameter.allowed is not None and parameter.group == standard.inputs[0].group
-            else parameter
-            for parameter in standard.inputs
-        )
-        return dataclasses.replace(standard, inputs=inputs, attributes={**standard.attributes, **self.attributes})
+
+        def widened(parameter: Parameter) -> Parameter:
+            if not self.also_takes or parameter.allowed is None or parameter.group != standard.inputs[0].group:
+                return parameter
+            return dataclasses.replace(parameter, allowed=parameter.allowed | self.also_takes)
+
+        inputs, outputs = self.inputs or tuple(map(widened, standard.inputs)), tuple(map(widened, standard.outputs))
+        attributes = {**standard.attributes, **self.attributes}
+        return dataclasses.replace(standard, inputs=inputs, outputs=outputs, attributes=attributes)
 
     @property
     def standard(self) -> bool:
         return self.signature is None
+
+    @property
+    def documentation(self) -> str:
+        """The signature and description. A standard operator's text is the onnx package's."""
+        schema = self.schema
+        attributes = [name if a.required else f"{name}={a.default!r}" for name, a in schema.attributes.items()]
+        arguments = ", ".join([*(parameter.name for parameter in schema.inputs), *attributes])
+        text = onnx.defs.get_schema(self.name, self.domain).doc if self.standard else schema.doc
+        return f"{self.name}({arguments}) -> {', '.join(p.name for p in schema.outputs)}\n\n{text.strip()}"
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"

@@ -210,13 +210,13 @@ class Lowering:
     def compute(self, pending: Pending, target: View | None = None, reduced: Collection[int] = ()) -> View:
         """Store a term: in the step that makes its last input where that is possible, else in a step of its own.
 
-        Without a target it gets a buffer laid out like its input. The target of a reduction has 1 for the `reduced` axes.
+        Without a target it gets a buffer laid out like its input. A reduction's target has 1 for the `reduced` axes.
         """
         term, sizes = pending.term, pending.dims
         own_sizes = [1 if axis in reduced else size for axis, size in enumerate(sizes)]
 
         def place(like: View | None) -> View:
-            view = target or self.allocate(term.dtype, own_sizes, like and like.order)
+            view = target or self.allocate(term.dtype, own_sizes, None if like is None else like.order)
             return view.restride(sizes, view.strides)
 
         loads = term.loads

@@ -77,7 +77,7 @@ def _pack_launch(r: Lowering, source: View, target: View, panel_axis: int, colum
             sizes.append(sizes.pop(position))
             axes.append(axes.pop(position))
     shape, axes = [*source.dims[: panel_axis + 1], *sizes], [*range(panel_axis + 1), *axes]
-    arguments = {"shape": shape, "columns": columns, "column_stride": source.strides[-1]}
+    arguments: dict[str, Any] = {"shape": shape, "columns": columns, "column_stride": source.strides[-1]}
     for name, view in (("source", source), ("target", target)):
         arguments.update({name: view, f"{name}_strides": [view.strides[axis] for axis in axes]})
     kernel = Pack(target.dtype, width, len(shape) - 1, panel_axis, contiguous)
@@ -135,7 +135,9 @@ def multiply(
         kernel = Product(tile, formula, len(batch), len(rows), len(tapped), len(results), bool(windows)).shared()
         counts = [dims.product(arguments[f"{name}_shape"]) for name in ("batch", "row")]
         aligned = aligned_buffers(operands, [a, b.view]) if windows else aligned_buffers([a, *operands], [b.view])
-        by_rows = Rows(*counts, aligned, kernel.cut_rows, tile.rows, taps * depth * columns * a.dtype.itemsize)
+        by_rows = Rows(
+            counts[0], counts[1], aligned, kernel.cut_rows, tile.rows, taps * depth * columns * a.dtype.itemsize
+        )
         if rows_outermost:
             buffers = frozenset({a.buffer, target.buffer})
             by_rows = Rows(1, counts[1], buffers, kernel.cut_rows, tile.rows, b.view.buffer.nbytes)

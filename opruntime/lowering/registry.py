@@ -14,9 +14,9 @@ from opruntime.ir.registry import OWN_DOMAIN
 from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
 
 FLOAT16 = np.dtype(np.float16)
-FLOATS = frozenset({FLOAT32, FLOAT64})
-NUMBERS = FLOATS | {np.dtype(name) for name in ("int8", "uint8", "int16", "int32", "int64")}
-ELEMENTS = NUMBERS | {BOOL, FLOAT16}
+FLOATS: frozenset[np.dtype] = frozenset({FLOAT32, FLOAT64})
+NUMBERS: frozenset[np.dtype] = FLOATS | {np.dtype(name) for name in ("int8", "uint8", "int16", "int32", "int64")}
+ELEMENTS: frozenset[np.dtype] = NUMBERS | {BOOL, FLOAT16}
 _MOST_AXES = 12
 _WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads")
 _LONGEST_WINDOW = 1 << 16  # kernels list every cell that a window spans, those in the padding too

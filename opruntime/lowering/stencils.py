@@ -34,7 +34,7 @@ def slide(
     weights: View | None = None,
     term: Term | None = None,
 ) -> None:
-    """Combine each window of x into the target. Both are (batch, spatial..., channels); weights are (taps..., channels)."""
+    """Combine each window of x. It and the target are (batch, spatial..., channels); weights, (taps..., channels)."""
     x, channels, last = r.contiguous_last(x), x.dims[-1], windows[-1]
     r.require_same(x.dims, [target.dims[0], *(window.length for window in windows), target.dims[-1]])
     arguments: dict[str, Any] = {

@@ -33,7 +33,7 @@ class Rows:
 
 
 def aligned_buffers(by_rows: Sequence[View], others: Sequence[View] = ()) -> frozenset[Buffer]:
-    """Given views whose leading axes are the rows, the buffers that are only ever seen whole and row-major."""
+    """Of views whose leading axes are the rows, the buffers that are only ever seen whole and row-major."""
     unaligned = {view.buffer for view in by_rows if not view.is_whole()} | {view.buffer for view in others}
     return frozenset(view.buffer for view in by_rows) - unaligned
 
@@ -42,7 +42,7 @@ def aligned_buffers(by_rows: Sequence[View], others: Sequence[View] = ()) -> fro
 class Launch:
     """A kernel with its arguments: sizes, sequences of sizes, views as pointers, and routines as addresses.
 
-    `schedule(machine, threads, *sizes)` runs once the sizes are known; `codegen.kernel.share_evenly` says what it gives.
+    `schedule(machine, threads, *sizes)` runs once the sizes are known; `share_evenly` says what it gives.
     """
 
     kernel: Kernel

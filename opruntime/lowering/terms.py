@@ -76,7 +76,7 @@ def in_order(roots: Iterable[Term]) -> list[Term]:
 
 
 def write_formula(stores: Mapping[View, Term], axes: Sequence[int | None]) -> tuple[Formula, dict[str, Any]]:
-    """The formula for these stores, and its arguments. Each of the kernel's axes takes its strides from one of `axes`."""
+    """The formula for these stores, and its arguments. `axes` says whose strides each of the kernel's axes takes."""
     views: dict[View, int] = {}
     sizes: dict[Dim, int] = {}
     instructions: dict[Instruction, int] = {}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.kernel import Kernel, cut_units, share_evenly
+from opruntime.codegen.kernel import Kernel, ceil_divide, cut_units, share_evenly
 from opruntime.codegen.winograd import FromImage, Matrix, ToImage, transforms
 from opruntime.ir import dims
 from opruntime.ir.types import FLOAT32
@@ -31,14 +31,14 @@ def choose_patch(r: Lowering, x: View, w: View, windows: Sequence[Window], pixel
     inputs, outputs = map(r.estimate, w.dims[-2:])
     batch, height, width = pixels
     lanes = r.machine.lanes(FLOAT32)
-    vectors = inputs * dims.ceil_divide(outputs, lanes)
+    vectors = inputs * ceil_divide(outputs, lanes)
     costs: dict[int | None, float] = {None: _WORTH_IT * 9 * vectors * max(batch * height * width, _STREAMED_WEIGHT)}
     for side in (2, 4):
-        cells, patches = (side + 2) ** 2, batch * dims.ceil_divide(height, side) * dims.ceil_divide(width, side)
+        cells, patches = (side + 2) ** 2, batch * ceil_divide(height, side) * ceil_divide(width, side)
         products = max(patches, _STREAMED_WEIGHT) + (0 if w.buffer.is_constant else _TRANSFORMED_WEIGHT)
         if w.buffer.is_constant and cells * inputs * outputs * FLOAT32.itemsize > _MOST_WEIGHT_BYTES:
             continue
-        moved = dims.ceil_divide(inputs, lanes) + dims.ceil_divide(outputs, lanes)
+        moved = ceil_divide(inputs, lanes) + ceil_divide(outputs, lanes)
         costs[side] = cells * (vectors * products + patches * moved * _TRANSFORMED_CELL)
     return min(costs, key=costs.__getitem__)
 
@@ -63,7 +63,7 @@ def convolve(r: Lowering, x: View, w: View, windows: Sequence[Window], target: V
 def from_image(
     r: Lowering, x: View, matrix: Matrix, side: int, begins: Sequence[dims.Dim], covered: Sequence[dims.Dim]
 ) -> View:
-    """The transformed patches of x, as (cell, patch, channel), for an output of the `covered` batch, height and width."""
+    """The transformed patches of x, as (cell, patch, channel), for an output whose sizes are `covered`."""
     patch_shape = _patch_shape(covered, side)
     cells = _cells(r, dims.product(patch_shape), len(matrix), x.dims[-1])
     arguments = {"x": x, "x_strides": x.strides, "lengths": x.dims[1:3], "begins": begins, "channels": x.dims[-1]}

@@ -3,6 +3,7 @@
 It is one sweep. Each rule sees inputs that are already simplified, so their effects compound without iteration.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -102,7 +103,7 @@ def _keeps_shapes(node: Node, results: Sequence[Value]) -> bool:
 def _bytes(value: Value) -> int | None:
     if not isinstance(value.type, TensorType) or not value.has_rank or not all(isinstance(n, int) for n in value.dims):
         return None
-    return int(np.prod(value.dims, dtype=object)) * value.dtype.itemsize
+    return math.prod(value.dims) * value.dtype.itemsize  # type: ignore[arg-type,return-value]
 
 
 def _input_key(value: Value | None) -> Hashable:

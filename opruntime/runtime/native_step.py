@@ -147,7 +147,7 @@ def _cost(launch: Launch) -> tuple[Any, str, Dim, Dim]:
         cells = dims.product(size for size, stride in zip(view.dims, view.strides) if stride != 0)
         return view.dtype.itemsize * dims.minimum(cells, view.buffer.size)
 
-    moved = sum(map(extent, (*launch.reads, *launch.writes)))
+    moved = sum(map(extent, (*(launch.reads if launch.kernel.reads_all else launch.writes), *launch.writes)))
     return launch.nodes, type(launch.kernel).__name__, launch.flops, moved
 
 

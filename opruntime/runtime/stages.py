@@ -39,7 +39,7 @@ def is_formula(value: Value) -> bool:
 
 
 def decided_by_sizes(nodes: Sequence[Node]) -> dict[Value, set[Atom]]:
-    """The tensors, such as positions and causal masks, that depend on no input's data, with the symbols that they do."""
+    """The tensors, such as positions and masks, that depend on no input's data, each with the symbols it needs."""
     decided: dict[Value, set[Atom]] = {}
     for node in nodes:
         computed = [value for value in node.operands if not value.is_constant]

@@ -198,9 +198,9 @@ def _assemble(
 
     guards = collections.defaultdict(list)
     for guard in bets.guards:
-        symbols = dims.symbols(guard.size)
-        if known >= symbols:  # the others are about nodes that turned out not to be needed
-            guards[max((checkpoints[symbol] for symbol in symbols), key=lambda pair: pair[0])[1]].append(guard)
+        involved = dims.symbols(guard.size)
+        if known >= involved:  # the others are about nodes that turned out not to be needed
+            guards[max((checkpoints[symbol] for symbol in involved), key=lambda pair: pair[0])[1]].append(guard)
     for place, listed in guards.items():
         place.guard(listed)
     outputs = [slots[value] for value in graph.outputs]

@@ -21,7 +21,7 @@ Generated from the registry by `make catalogue`; [operators.json](operators.json
 
 Each operator is a Builder method. A standard one has its newest ONNX meaning, and "opsets" lists the versions at which
 ONNX changed it, all of which load. Those in the domain `opruntime` are exported as standard operators. An input marked
-`?` is optional, and one marked `...` repeats.
+`?` is optional, and one marked `...` repeats. `b.Conv.__doc__` has an operator's full description.
 """
 _GRADIENT_WORDS = {"maker": "its own maker", "expansion": "through its expansion", "zero": "zero", "none": "none"}
 
@@ -55,6 +55,7 @@ def _entry(op: Operator) -> dict[str, Any]:
         "attributes": {
             name: _attribute(attribute, is_extension=op.standard and name in op.attributes)
             for name, attribute in sorted(schema.attributes.items())
+            if name != "captures" and attribute.kind != "object"  # the Builder fills these in
         },
         "gradient": gradient_of(op),
     }

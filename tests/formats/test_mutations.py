@@ -20,6 +20,9 @@ import onnx
 import pytest
 
 import opruntime
+from opruntime.formats.caffe2.arguments import make_argument
+from opruntime.formats.caffe2.table import translations
+from tests.caffe2 import nets
 from tests.formats.models import case_feeds, floats, node_cases, parse
 
 NUMBERS = (0, 1, -1, 2, -2, 3, 5, 64, 65, 1000, 2**31, -(2**31), 2**40, 2**63 - 1, -(2**63))
@@ -131,6 +134,33 @@ def mutant(seed):
     return model.SerializeToString(), feeds
 
 
+CAFFE2_ARGUMENTS = "kernel kernels stride stride_h pad pads pad_t legacy_pad group axis axis_w adj size is_test shape"
+
+
+def caffe2_mutant(seed):
+    """The bytes of a Caffe2 net and of its init net, one of them damaged, and the feeds that suited the original."""
+    rng = random.Random(seed)
+    case = rng.choice([case for case in nets.CASES if case.startswith("net_")] if rng.random() < 0.3 else nets.CASES)
+    pair = [nets.with_gradient_operators(case)[0].Proto(), nets.recorded_net(case, "init_net")]
+    victim, how = rng.choice([0, 0, 0, 1]) if pair[1].op else 0, rng.random()
+    op = rng.choice(pair[victim].op)
+    if how < 0.4:
+        with contextlib.suppress(ValueError, TypeError, IndexError):
+            change_a_field(rng, pair[victim])
+    elif how < 0.5:
+        op.type = rng.choice(sorted(translations()))
+    elif how < 0.8:
+        name = rng.choice(CAFFE2_ARGUMENTS.split())
+        value = rng.choices(NUMBERS, k=rng.randint(1, 4)) if name.endswith(("s", "shape")) else rng.choice(NUMBERS)
+        kept = [argument for argument in op.arg if argument.name != name]
+        op.ClearField("arg")
+        op.arg.extend([*kept, make_argument(name, value)])
+    data = [net.SerializeToString() for net in pair]
+    if how >= 0.8:
+        data[victim] = damage_bytes(rng, data[victim])
+    return *data, nets.recording(case)[0]
+
+
 class OutOfTime(BaseException):
     pass
 
@@ -155,10 +185,10 @@ def _ran_out_of_memory(error):
 
 def survives(seed):
     """Whether the mutant ran to the end. It raises whatever is not an opruntime.Error."""
-    data, feeds = mutant(seed)
+    data, *init, feeds = caffe2_mutant(seed) if seed % 8 == 7 else mutant(seed)
     try:
         with mock.patch.multiple(opruntime.limits, **SMALL_LIMITS), cpu_allowance():
-            graph = opruntime.load(data)
+            graph = opruntime.load(data, *init)
             given = {value.name: feeds[value.name] for value in graph.inputs if value.name in feeds}
             opruntime.Session(graph, threads=1).run(None, given)
             opruntime.to_onnx(graph)

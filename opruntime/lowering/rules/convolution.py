@@ -1,4 +1,4 @@
-"""Conv, ConvTranspose and the two gradients. Inside, images are (batch, spatial..., channels) with channels contiguous."""
+"""Conv, ConvTranspose and the two gradients. Inside, images are (batch, spatial..., contiguous channels)."""
 
 import dataclasses
 import itertools
@@ -204,8 +204,8 @@ def _weight_gradient(r: Lowering, node: Node) -> View:
     rank, inputs, outputs = len(windows), sizes[1], sizes[0] // groups
     r.require_same([x.dims[-1], dy.dims[-1]], [groups * inputs, groups * outputs])
     r.require_same(sizes[2:], [window.size for window in windows])
-    x, windows = _padded(r, x, windows)
-    cells = _taps(x.split(x.rank - 1, groups, inputs), windows, dy.dims[1:-1])
+    x, inside = _padded(r, x, windows)
+    cells = _taps(x.split(x.rank - 1, groups, inputs), inside, dy.dims[1:-1])
     cells = cells.restride([groups, *dy.dims[:-1], *sizes[2:], inputs], cells.strides)
     pixels, taps = range(1, rank + 2), range(rank + 2, 2 * rank + 2)
     dy = dy.split(dy.rank - 1, groups, outputs).move_axis(-2, 0)

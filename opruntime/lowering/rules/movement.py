@@ -1,5 +1,7 @@
 """Operators that only rearrange elements. Most become views; the rest are copies that join their producers."""
 
+import itertools
+
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.dims import Dim
 from opruntime.lowering.lowering import Lowering
@@ -113,7 +115,7 @@ def _home(r: Lowering, node: Node, order: list[int]) -> View:
             r.memo["home", chain[-1]] = r.allocate(value.dtype, value.dims, order)
         else:
             chain.append(takers[0])
-    for inner, outer in reversed(list(zip(chain, chain[1:]))):
+    for inner, outer in reversed(list(itertools.pairwise(chain))):
         pieces = _pieces(r, r.memo["home", outer], outer.operands, _axis(node))
         r.memo["home", inner] = pieces[outer.operands.index(inner.output)]
     return r.memo["home", node]
