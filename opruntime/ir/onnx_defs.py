@@ -109,7 +109,7 @@ def infer(
                 value = onnx.numpy_helper.from_array(value)
             elif isinstance(value, Type):
                 value = type_to_proto(value)
-            node.attribute.append(onnx.helper.make_attribute(key, value, attr_type=formal.type.value))  # type: ignore[arg-type]
+            node.attribute.append(onnx.helper.make_attribute(key, value, attr_type=int(formal.type)))  # type: ignore[arg-type,call-overload]
     try:
         inferred = onnx.shape_inference.infer_node_outputs(definition, node, input_types, known)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError) as error:

@@ -73,6 +73,6 @@ def _size(terms: Sequence[tuple[Sequence[Atom], int]]) -> Dim:
 
 
 copyreg.pickle(Graph, _reduce_graph)
-copyreg.pickle(registry.Operator, lambda op: (registry.lookup, (op.name, op.domain)))
+copyreg.pickle(registry.Operator, lambda op: (registry.lookup, (op.op_type, op.domain)))
 copyreg.pickle(Atom, lambda atom: (_atom, (atom.name, atom.function, atom.arguments)))
 copyreg.pickle(Size, lambda size: (_size, (list(size.terms.items()),)))  # type: ignore[arg-type,return-value]

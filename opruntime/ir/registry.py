@@ -37,6 +37,9 @@ class Operator:
     """
 
     name: str
+    """Unique in the registry, so that a pass can tell operators apart by it alone."""
+    op_type: str
+    """The name in a file. It differs only for a vendor's operator that is called like another, as in "com.x.Pad"."""
     domain: str = ""
 
     signature: Schema | None = None
@@ -84,6 +87,9 @@ class Operator:
     random: bool | Callable[..., bool] = False
     """Whether a node must run each time and on its own: never folded, and never merged with a twin."""
 
+    runs_once: bool = False
+    """Whether a node has an effect outside the run, so that no plan may reorder it or start the run again."""
+
     specialise: Callable[..., Mapping[str, Any]] | None = None
     """(*values, **attributes) -> the graph attributes, retyped for these inputs."""
 
@@ -117,7 +123,7 @@ class Operator:
         attributes = [name if a.required else f"{name}={a.default!r}" for name, a in schema.attributes.items()]
         arguments = ", ".join([*(parameter.name for parameter in schema.inputs), *attributes])
         text = onnx.defs.get_schema(self.name, self.domain).doc if self.standard else schema.doc
-        return f"{self.name}({arguments}) -> {', '.join(p.name for p in schema.outputs)}\n\n{text.strip()}"
+        return f"{self.name}({arguments}) -> {', '.join(p.name for p in schema.outputs)}\n\n{str(text).strip()}"
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
@@ -134,15 +140,16 @@ def register(name: str, schema: Schema | None = None, **fields: Any) -> Operator
         raise Error(f"operator {name!r} is already registered in domain {domain!r}")
     if schema is None and not onnx.defs.has(name, domain):
         raise Error(f"ONNX has no operator {name!r}, so it needs a schema")
-    record = _operators[domain, name] = Operator(name=name, domain=domain, signature=schema, **fields)
-    _by_name.setdefault(name, record)
+    unique = f"{domain}.{name}" if name in _by_name else name
+    record = Operator(name=unique, op_type=name, domain=domain, signature=schema, **fields)
+    _operators[domain, name] = _by_name[unique] = record
     return record
 
 
 def unregister(name: str, domain: str) -> None:
     """Forget an operator, if there is one. Graphs that use it keep its record."""
-    if (record := _operators.pop((domain, name), None)) is not None and _by_name.get(name) is record:
-        del _by_name[name]
+    if (record := _operators.pop((domain, name), None)) is not None:
+        del _by_name[record.name]
 
 
 @functools.cache

@@ -10,7 +10,6 @@ import numpy as np
 
 from opruntime.ir import Node, Value
 from opruntime.ir.assumptions import Assumptions
-from opruntime.ir.registry import OWN_DOMAIN
 from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
 
 FLOAT16 = np.dtype(np.float16)
@@ -70,7 +69,7 @@ def lowers(
 
 
 def rule_for(node: Node) -> Rule | None:
-    return _rules.get(node.op.name) if node.op.domain in ("", OWN_DOMAIN) else None
+    return _rules.get(node.op.name)
 
 
 def can_lower(node: Node, bets: Assumptions) -> bool:

@@ -2,20 +2,11 @@
 
 from collections.abc import Sequence
 
-from opruntime.errors import Error
-from opruntime.ir import Builder, Node, Parameter, Schema, Type, Value, assumptions, register
+from opruntime.ir import Builder, Node, Parameter, Schema, Value, register
 from opruntime.ir.registry import as_tuple
 from opruntime.ir.schema import FLOATS, INTEGERS
 from opruntime.kernels import ranks
 from opruntime.ops.common import zeros_like
-
-
-def _infer(*inputs: Value) -> list[Type]:
-    # A plan that bets on sizes reorders nodes, and starts again when a bet fails, which it may on one rank only.
-    # Refusing it leaves the plain plan, which runs each node once and in the graph's order.
-    if assumptions.current.get() is not None:
-        raise Error("it must run exactly once, and in the same order on every rank")
-    return [value.type for value in inputs]
 
 
 def _gradient(b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
@@ -33,8 +24,9 @@ register(
         outputs=(Parameter("sums", arity="variadic"),),
         min_inputs=1,
     ),
-    infer=_infer,
+    infer=lambda *inputs: [value.type for value in inputs],
     kernel=lambda *arrays: tuple(ranks.world().sum(arrays)),
     gradient=_gradient,
     random=True,  # not folded, and not merged with a twin
+    runs_once=True,  # a bet may fail on one rank only
 )

@@ -42,7 +42,7 @@ class NarrowTypeSimplifier(Simplifier):
         self._quantised: dict[Value | None, _Quantised] = {}
 
     def _simplify(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
-        name = node.op.name if node.op.domain == "" else None
+        name = node.op.name
         if (narrow := self._widens(node)) is not None:
             return self._build(b, node, inputs, lambda b, *values: _in_float32(b, node, values, narrow))
         x, w = (self._quantised.get(value) for value in (*inputs, None, None)[:2])

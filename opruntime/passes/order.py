@@ -140,7 +140,7 @@ class _Conversion:
     # Nodes
 
     def _convert(self, node: Node) -> None:
-        special = self._SPECIAL.get(node.op.name) if node.op.domain in ("", "opruntime") else None
+        special = self._SPECIAL.get(node.op.name)
         if special and all(value.has_rank for value in (*node.operands, node.output)) and special(self, node):
             return
         carrier = carrier_of(node)

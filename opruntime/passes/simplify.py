@@ -42,7 +42,7 @@ class Simplifier:
         first: Any = inputs[0] if inputs else None
         if node.op.name == "If" and first.const is not None and first.const.size == 1 and not node.attrs["faults"]:
             return inline(b, node.attrs["then_branch" if first.const.item() else "else_branch"], inputs[1:], self)  # type: ignore[arg-type]
-        peephole = PEEPHOLES.get(node.op.name) if node.op.domain in ("", "opruntime") else None
+        peephole = PEEPHOLES.get(node.op.name)
         if peephole is not None and (replacement := peephole(b, node, inputs)) is not None:
             return list(as_tuple(replacement))
         outputs = b.add_node(node.op, inputs, node.attrs, len(node.outputs))

@@ -14,7 +14,7 @@ import numpy as np
 
 from opruntime.codegen.lock import planning_lock
 from opruntime.errors import Error
-from opruntime.ir import Builder, Graph, Node, TensorType
+from opruntime.ir import Builder, Graph, Node, TensorType, Value
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import expand_node
 from opruntime.runtime import context
@@ -22,6 +22,7 @@ from opruntime.runtime.context import PlanDoesNotApplyError, Settings, Watch
 from opruntime.runtime.numpy_step import bound_kernel, concrete_inputs, is_shape_like
 from opruntime.runtime.plan import Plan
 from opruntime.runtime.planner import Problem, plain_plan
+from opruntime.runtime.sizes import symbols_in
 
 TINY = 8192
 """Elements in the largest tensor below which a problem is not worth compiling for."""
@@ -38,19 +39,23 @@ class Program:
         self._tensors = [i for i, value in enumerate(problem.inputs) if isinstance(value.type, TensorType)]
         self._open_ranks = [i for i in self._tensors if not problem.inputs[i].has_rank]
         nodes = needed_nodes(problem.graph.nodes, problem.outputs, problem.inputs)
-        values = (value for node in nodes for value in (*node.operands, *node.outputs) if value.has_rank)
-        self._is_large = any(math.prod(n for n in value.dims if isinstance(n, int)) >= TINY for value in values)
+        self._may_tune = problem.settings.generates and not _must_run_once(nodes)
+        values = [value for node in nodes for value in (*node.operands, *node.outputs) if value.has_rank]
+        self._is_large = any(_fixed_elements(value) >= TINY for value in values)
+        # What has symbolic sizes grows in step with the feeds that have them, such as a batch.
+        growing = max((_fixed_elements(v) for v in values if symbols_in(v.dims)), default=1)
+        self._large_feeds = [(i, _large_feed(problem.inputs[i], growing)) for i in self._tensors]
 
     def prepare(self) -> None:
         """Plan now, as far as that is possible without seeing the inputs."""
-        if not (self._problem.settings.generates and self._is_large and not self._open_ranks and self._plans((), [])):
+        if not (self._may_tune and self._is_large and not self._open_ranks and self._plans((), [])):
             self._plain_plan()
 
     def run(self, inputs: Sequence[Any], for_caller: bool = False) -> list[Any]:
         watch = context.watch.get()
         if watch is not None:
             watch.check_deadline()
-        if self._problem.settings.generates and (self._is_large or any(inputs[i].size >= TINY for i in self._tensors)):
+        if self._may_tune and (self._is_large or any(inputs[i].size >= large for i, large in self._large_feeds)):
             outputs = self._run_tuned(inputs, watch, for_caller)
             if outputs is not None:
                 return outputs
@@ -105,6 +110,21 @@ class Program:
             return tuned_plan(self._problem, kernel_for, host, ranks, examples) if host.is_supported else None
         except (Error, PlanDoesNotApplyError, OverflowError, MemoryError):
             return None  # bets can contradict a model that is sound; if it is not, the plain plan says why
+
+
+def _must_run_once(nodes: Sequence[Node]) -> bool:
+    return any(node.op.runs_once or any(_must_run_once(g.nodes) for g in node.subgraphs.values()) for node in nodes)
+
+
+def _fixed_elements(value: Value) -> int:
+    return math.prod(size for size in value.dims if isinstance(size, int))
+
+
+def _large_feed(value: Value, growing: int) -> float:
+    """The elements from which a feed makes some tensor large, if that has `growing` for each of the feed's rows."""
+    if not value.has_rank or not symbols_in(value.dims):
+        return TINY
+    return TINY * min(1, _fixed_elements(value) / max(growing, 1))
 
 
 def kernel_for(node: Node, settings: Settings) -> Callable[..., Any]:

@@ -134,7 +134,7 @@ def _graphs(graph: Graph) -> Sequence[Graph]:
 
 
 def _graph_counts(graph: Graph) -> Counts:
-    return collections.Counter((node.op.domain, node.op.name) for inner in _graphs(graph) for node in inner.nodes)
+    return collections.Counter((node.op.domain, node.op.op_type) for inner in _graphs(graph) for node in inner.nodes)
 
 
 def _operators(counts: Counts, from_file: bool) -> list[Report]:

@@ -91,7 +91,7 @@ def _average_over_ranks(b: Builder, means: Sequence[Value], count: Value) -> tup
 
 
 def _is_training_batch_norm(node: Node) -> bool:
-    return node.op.standard and node.op.name == "BatchNormalization" and bool(node.attrs["training_mode"])
+    return node.op.name == "BatchNormalization" and bool(node.attrs["training_mode"])
 
 
 def _running_statistics(graph: Graph) -> dict[str, tuple[Value, int]]:
@@ -106,7 +106,7 @@ def _running_statistics(graph: Graph) -> dict[str, tuple[Value, int]]:
 
 
 def _is_active_dropout(node: Node) -> bool:
-    return node.op.standard and node.op.name == "Dropout" and node.is_random
+    return node.op.name == "Dropout" and node.is_random
 
 
 def _keyed_dropout(key: Value, streams: Iterator[int], b: Builder, node: Node, inputs: Sequence[Any]) -> Any:

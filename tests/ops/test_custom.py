@@ -97,3 +97,13 @@ def test_a_built_in_cannot_be_replaced(arguments):
 def test_a_vendor_may_reuse_a_standard_name():
     custom_operator("Celu", domain="com.example")(lambda x: x * 0)
     assert run(lambda b, x: b.Celu(x), np.ones(1, np.float32)) == 1
+
+
+@pytest.mark.parametrize("name", ["Identity", "Relu", "If"])
+def test_no_pass_takes_a_vendors_operator_for_the_standard_one(name, kernels):
+    custom_operator(name, domain="com.example")(lambda x: x - 7)
+    text = f"""<ir_version: 10, opset_import: ["" : 21, "com.example" : 1]>
+        g (float[2] x) => (float[2] y) {{ y = com.example.{name}(x) }}"""
+    graph = opruntime.load(onnx.parser.parse_model(text))
+    assert opruntime.Session(graph, kernels=kernels).run(None, {"x": np.float32([1, 2])})[0].tolist() == [-6, -5]
+    assert [(node.domain, node.op_type) for node in opruntime.to_onnx(graph).graph.node] == [("com.example", name)]

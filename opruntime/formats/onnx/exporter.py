@@ -93,7 +93,7 @@ class _GraphWriter:
         inputs = ["" if value is None else self._name(value) for value in written.inputs]
         captures = node.attrs.get("captures", 0) if node.subgraphs else 0
         captured = [self._name(value) for value in node.operands[len(node.operands) - captures :]]
-        proto = self._proto.node.add(op_type=op.name, input=inputs, output=map(self._name, node.outputs))
+        proto = self._proto.node.add(op_type=op.op_type, input=inputs, output=map(self._name, node.outputs))
         if op.domain:
             proto.domain = op.domain
         if node.is_gradient:
