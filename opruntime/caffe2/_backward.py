@@ -124,9 +124,8 @@ class _Sweep:
         return next(name for name in names if name not in taken and name not in self._forward_blobs)
 
     def _fill(self, like: str, name: str, value: float) -> str:
-        self.written.append(
-            OperatorDef(type="ConstantFill", input=[like], output=[name], arg=[make_argument("value", value)])
-        )
+        arguments = [make_argument("value", value), make_argument("dtype_of_input", True)]
+        self.written.append(OperatorDef(type="ConstantFill", input=[like], output=[name], arg=arguments))
         return name
 
 

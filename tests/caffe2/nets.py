@@ -20,6 +20,12 @@ def recorded_net(case, name="predict_net"):
     return caffe2_pb2.NetDef.FromString((RECORDED / case / f"{name}.pb").read_bytes())
 
 
+def with_gradient_operators(case):
+    (y,) = recording(case)[1]
+    net = core.Net(recorded_net(case))
+    return net, net.AddGradientOperators({y: net.AddExternalInput(f"{y}_grad")})
+
+
 def floats(*shape, seed=0):
     return normal(*shape, dtype=np.float32, seed=seed)
 

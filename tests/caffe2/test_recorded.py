@@ -5,16 +5,16 @@ import onnx
 import pytest
 
 import opruntime
-from opruntime.caffe2 import core, workspace
+from opruntime.caffe2 import workspace
 from opruntime.formats.caffe2.reading import read_net
-from tests.caffe2.nets import CASES, RECORDED, recorded_net, recording
+from tests.caffe2.nets import CASES, RECORDED, recorded_net, recording, with_gradient_operators
 from tests.support import run_onnxruntime
 
 WITH_GRADIENT_NET = [case for case in CASES if (RECORDED / case / "gradient_net.pbtxt").exists()]
 
 
-def load(case, name="predict_net.pb"):
-    return opruntime.load(RECORDED / case / name, init=RECORDED / case / "init_net.pb")
+def load(case):
+    return opruntime.load(RECORDED / case / "predict_net.pb", init=RECORDED / case / "init_net.pb")
 
 
 def assert_recorded(case, results):
@@ -24,12 +24,6 @@ def assert_recorded(case, results):
     assert len(results) == len(expected)
     for result, (blob, array), tolerance in zip(results, expected, [1e-4] + [1e-3] * len(gradients)):
         np.testing.assert_allclose(result, array, rtol=tolerance, atol=tolerance / 10, err_msg=blob, strict=True)
-
-
-def with_gradient_operators(case):
-    (y,) = recording(case)[1]
-    net = core.Net(recorded_net(case))
-    return net, net.AddGradientOperators({y: net.AddExternalInput(f"{y}_grad")})
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -8,7 +8,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.formats.caffe2.table import STOPS, Call, translates
 from opruntime.ir import Value
-from opruntime.ir.types import FLOAT32
+from opruntime.ir.types import FLOAT32, is_float
 from opruntime.ops.common import cast, int_vector, shape_of, size_of
 
 _FILLER: dict[str, Any] = {"inputs": (0, 1), "gradient": STOPS}
@@ -57,6 +57,8 @@ def _constant(call: Call, like: Value | None = None) -> Value:
     dtype = np.dtype(np.int64) if args.field("value") == "i" else FLOAT32
     if "dtype" in args:
         dtype = args.dtype("dtype")
+    elif like is not None and is_float(like.dtype) and args.integer("dtype_of_input", 0):
+        dtype = like.dtype  # our own argument, for gradient seeds; Caffe2 ignores it, and is float32 throughout
     if dtype.hasobject:
         value = args.text("value", "")
     else:
