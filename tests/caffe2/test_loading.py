@@ -114,6 +114,8 @@ def changed(change, name="predict_net"):
         (changed(lambda net: net.op.pop(1)), {"init": INIT}, "'pool1', which is no external input"),
         (changed(lambda net: net.op[0].arg.add(name="kernel", i=9)), {"init": INIT}, "'kernel' is given twice"),
         (PREDICT, {"init": INIT.read_bytes()[:-9]}, "truncated"),
+        (PREDICT.read_bytes()[:99], {}, "Caffe2 net, it is truncated"),
+        (b"\x08\x0a", {"init": INIT}, "if it is an ONNX model"),
         (PREDICT, {"init": INIT, "shapes": {"date": [1]}}, "Did you mean 'data'"),
         (PREDICT, {"init": INIT, "shapes": {"data": [1, 3, 28, 28]}}, "conv1.*channels"),
     ],

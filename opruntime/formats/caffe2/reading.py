@@ -10,9 +10,11 @@ from google.protobuf import message, text_format
 
 from opruntime.errors import Error
 from opruntime.formats import files
+from opruntime.formats.onnx.reading import BINARY, format_of
 
 _TEXT_EXTENSIONS = (".pbtxt", ".prototxt", ".textproto", ".txtpb", ".txt")
 _NET_STARTS = (b"\x0a", b"\x12")  # the tags of a NetDef's name and operators; an ONNX model starts with 0x08
+_NOT_FOR_ONNX = "if it is an ONNX model, give neither an init net nor shapes"
 _OPERATOR_FIELD = re.compile(r"\bop\s*:?\s*[{<\[]")
 # Strings and comments are matched too, so that a name inside one is passed over.
 _OLD_FIELD = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*|\b(?P<old>cuda_gpu_id|hip_gpu_id)\b""")
@@ -28,12 +30,15 @@ def recognised_net(source: Any) -> Any:
         if _is_text(source):
             text = _decoded(stream.read())
             return read_net(source) if _OPERATOR_FIELD.search(text) and "ir_version" not in text else None
-        if stream.read(1) not in _NET_STARTS:
+        if (start := stream.read(1)) not in _NET_STARTS or _has_other_text_format(source):
             return None
     try:
         net = read_net(source)
     except Error:
-        return None
+        if start != _NET_STARTS[0]:  # an ONNX model that lacks its version starts with the other tag
+            return None
+        label = files.describe(source)
+        raise Error(f"{label} is not an ONNX model. If it is a Caffe2 net, it is truncated or damaged") from None
     return net if net.op and all(op.type for op in net.op) else None
 
 
@@ -56,11 +61,10 @@ def read_net(source: Any) -> Any:
             return text_format.Parse(_with_new_field_names(_decoded(data)), NetDef())
         net = NetDef.FromString(data)
     except (message.Error, text_format.Error, ValueError, RecursionError) as error:
-        raise Error(
-            f"{files.describe(source)} is not a Caffe2 net, or is truncated or damaged: {error!s:.300}"
-        ) from None
+        cause = f"{error!s:.300}" if _is_text(source) or data.startswith(_NET_STARTS) else _NOT_FOR_ONNX
+        raise Error(f"{files.describe(source)} is not a Caffe2 net, or is truncated or damaged: {cause}") from None
     if not net.op and not data.startswith(_NET_STARTS):
-        raise Error(f"{files.describe(source)} is not a Caffe2 net. An ONNX model takes neither `init` nor `shapes`")
+        raise Error(f"{files.describe(source)} is not a Caffe2 net: {_NOT_FOR_ONNX}")
     return net
 
 
@@ -70,6 +74,11 @@ def _is_net_message(source: Any) -> bool:
 
 def _is_text(source: files.FilePath | files.Bytes) -> bool:
     return not isinstance(source, files.Bytes) and Path(source).suffix.lower() in _TEXT_EXTENSIONS
+
+
+def _has_other_text_format(source: files.FilePath | files.Bytes) -> bool:
+    """ONNX's JSON and its own syntax may start with a line break, which is also the tag of a net's name."""
+    return not isinstance(source, files.Bytes) and format_of(Path(source)) != BINARY
 
 
 def _decoded(data: bytes) -> str:
