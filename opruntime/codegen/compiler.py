@@ -19,7 +19,8 @@ _addresses: dict[str, int] = {}
 @dataclass(frozen=True)
 class Compiled:
     address: int
-    slots: tuple[Slot, ...]
+    slots: tuple[Slot, ...] = ()
+    may_fault: bool = False
 
 
 def load(routine: Routine, machine: Machine) -> Compiled:
@@ -27,7 +28,10 @@ def load(routine: Routine, machine: Machine) -> Compiled:
         function = routine.function(machine)
         with planning_lock:
             address = _address(function.source("routine"), machine)
-        _loaded[routine, machine] = Compiled(address, tuple(function.slots) if isinstance(function, Task) else ())
+        if isinstance(function, Task):
+            _loaded[routine, machine] = Compiled(address, tuple(function.slots), function.may_fault)
+        else:
+            _loaded[routine, machine] = Compiled(address)
     return _loaded[routine, machine]
 
 

@@ -79,7 +79,7 @@ class Task(Function):
         """This thread's own memory, aligned to a cache line, as large as the launch's schedule asked for."""
         self._entry, self._lines = self._lines, []
         self.slots: dict[Slot, Any] = {}
-        self.words = HEADER
+        self.words, self.may_fault = HEADER, False
 
     def size(self, name: str, position: int | None = None) -> Expr:
         return self._argument(Slot(name, position, False), lambda word: word[0])
@@ -98,6 +98,7 @@ class Task(Function):
 
     def fault(self, condition: Expr) -> None:
         """Where the data is beyond this kernel, such as an index out of range, have the NumPy tier redo the run."""
+        self.may_fault = True
         with self.when(condition.any() if condition.lanes else condition):
             self.bases[FAULT] = 1
 

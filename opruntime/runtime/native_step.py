@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opruntime import limits
+from opruntime.codegen import compiler
 from opruntime.codegen.kernel import FIRST_ARRAY
 from opruntime.codegen.machine import CACHE_LINE, Machine
 from opruntime.codegen.team import MOST_THREADS, Runner
@@ -48,6 +49,7 @@ class NativeStep:
         self._outputs = [(slots[value], view.dtype, _axis_order(view)) for value, view in region.outputs.items()]
         self._output_shapes = [[view.dims[axis] for axis in view.order] for view in region.outputs.values()]
         self.reads, self.writes = [slot for slot, _ in self._inputs], [slot for slot, _, _ in self._outputs]
+        self._in_place: dict[int, int] = {}
         self._set_up(region, holders)
         views = [*region.inputs.values(), *region.outputs.values()]
         bases = {view.buffer: index for index, view in enumerate(views, FIRST_ARRAY)}
@@ -60,6 +62,19 @@ class NativeStep:
         self._tensor_bytes = [size for size in extents if dims.symbols(size) <= self.needs]
         """Fusion gives many of these no memory, but computing terabytes of them would take hours all the same."""
         self._bound = PerSizes(self.needs, self._bind)
+
+    def write_in_place(self, region: Region, pairs: Sequence[tuple[Value, Value]]) -> None:
+        """Have each output overwrite its input, if the launch that writes it is the input's last reader."""
+        if any(compiler.load(launch.kernel, self._machine).may_fault or launch.members for launch in region.launches):
+            return
+        last_reader = {view.buffer: launch for launch in region.launches for view in launch.reads}
+        inputs, outputs = ({value: i for i, value in enumerate(side)} for side in (region.inputs, region.outputs))
+        for output, source in pairs:
+            if output in outputs and source in inputs and region.inputs[source].dims == region.outputs[output].dims:
+                x, y = region.inputs[source], region.outputs[output]
+                shared = [(read.buffer, written.buffer) for read, written in last_reader[x.buffer].overwritable]
+                if (x.buffer, y.buffer) in shared and (x.dtype, x.strides) == (y.dtype, y.strides):
+                    self._in_place[outputs[output]] = inputs[source]
 
     def _set_up(self, region: Region, holders: Holders) -> None:
         allocate_constants(region)
@@ -94,7 +109,11 @@ class NativeStep:
         arrays = [
             _dense(values[slot] if order is None else values[slot].transpose(order)) for slot, order in self._inputs
         ]
-        outputs = [allocate() for allocate in allocators]
+        if self._in_place and not table.GUARD_BYTES:
+            reused = {y: arrays[x] for y, x in self._in_place.items() if arrays[x].flags.writeable}
+            outputs = [reused[y] if y in reused else allocate() for y, allocate in enumerate(allocators)]
+        else:
+            outputs = [allocate() for allocate in allocators]
         workspace = self._take_workspace(bound.workspace_bytes)
         bases = self._bases(0, 0, workspace[1], *map(_address, arrays + outputs))
         if table.GUARD_BYTES:

@@ -29,6 +29,8 @@ class Problem:
     outputs: Sequence[Value]
     settings: Settings
     constants: Mapping[Value, np.ndarray] = field(default_factory=dict)
+    replaces: Mapping[Value, Value] = field(default_factory=dict)
+    """Outputs that a plan may write over an input, each with that input."""
 
 
 @dataclass

@@ -53,6 +53,7 @@ class Program:
 
     def run(self, inputs: Sequence[Any], for_caller: bool = False) -> list[Any]:
         watch = context.watch.get()
+        for_caller = for_caller and not self._problem.replaces  # its outputs are meant to be its inputs
         if watch is not None:
             watch.check_deadline()
         if self._may_tune and (self._is_large or any(inputs[i].size >= large for i, large in self._large_feeds)):

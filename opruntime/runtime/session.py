@@ -56,11 +56,7 @@ class Session:
         self._settings = Settings(int(threads or pool.available_cpus()), generates=kernels == "auto")
         self._calls: dict[tuple[Any, ...], _Call] = {}
         self._programs: dict[tuple[Any, ...], Program] = {}
-        token = pool.threads.set(self._settings.threads)
-        try:
-            self._prepare(None, [info.name for info in self.get_inputs()]).program.prepare()
-        finally:
-            pool.threads.reset(token)
+        self._plan_ahead(None, [info.name for info in self.get_inputs()])
 
     def __del__(self) -> None:
         if "_settings" in vars(self):
@@ -94,15 +90,34 @@ class Session:
         self._run(output_names, feeds, Watch(timings=timings))
         return timings
 
-    def _run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], watch: Watch | None) -> list[Any]:
+    def _plan_ahead(
+        self, output_names: Sequence[str] | None, fed_names: Sequence[str], replaced: Sequence[str] = ()
+    ) -> None:
+        token = pool.threads.set(self._settings.threads)
+        try:
+            self._prepare(output_names, fed_names, replaced).program.prepare()
+        finally:
+            pool.threads.reset(token)
+
+    def _update(self, replaces: Mapping[str, str], feeds: Mapping[str, Any]) -> list[Any]:
+        """Compute the keys, each in the memory of the feed that it names, where that is writable and safe."""
+        return self._run(list(replaces), feeds, None, tuple(replaces.values()))
+
+    def _run(
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        watch: Watch | None,
+        replaced: tuple[str, ...] = (),
+    ) -> list[Any]:
         if isinstance(output_names, str) or not isinstance(feeds, (dict, Mapping)):
             raise Error(_USAGE)
         try:
-            key = (() if output_names is None else tuple(output_names), *feeds)
+            key = (() if output_names is None else tuple(output_names), replaced, *feeds)
             call = self._calls.get(key)
         except TypeError:
             raise Error(_USAGE) from None
-        call = call or self._remember(key, self._prepare(key[0], list(feeds)))
+        call = call or self._remember(key, self._prepare(key[0], list(feeds), replaced))
         arrays = [edge.convert(value.name, feeds.get(value.name), value.type) for value in call.inputs]
         if call.shared_sizes:
             edge.check_shared_sizes(call.inputs, arrays, call.shared_sizes)
@@ -117,7 +132,9 @@ class Session:
         self._calls = {**dict(list(self._calls.items())[-_MOST_PROGRAMS:]), key: call}
         return call
 
-    def _prepare(self, output_names: Sequence[str] | None, fed_names: Sequence[str]) -> _Call:
+    def _prepare(
+        self, output_names: Sequence[str] | None, fed_names: Sequence[str], replaced: Sequence[str] = ()
+    ) -> _Call:
         graph = self._graph
         for name in fed_names:
             if name not in graph.values:
@@ -134,8 +151,10 @@ class Session:
         if needed := [value.name for value in missing if not isinstance(value.type, OptionalType)]:
             raise Error(f"no feed was given for the input{'s' * (len(needed) > 1)} {', '.join(map(repr, needed))}")
         inputs = [value for value in graph.values.values() if value in fed or value in missing]
-        key = (tuple(inputs), tuple(outputs))
-        program = self._programs.get(key) or Program(Problem(graph, inputs, outputs, self._settings, defaults))
+        key, replaces = (tuple(inputs), tuple(outputs), *replaced), dict(zip(outputs, map(graph.value, replaced)))
+        program = self._programs.get(key) or Program(
+            Problem(graph, inputs, outputs, self._settings, defaults, replaces)
+        )
         self._programs = {**dict(list(self._programs.items())[-_MOST_PROGRAMS:]), key: program}
         # Exporters reuse size names loosely, and a forward pass does not mind. A gradient was derived from them.
         strict = any(node.is_gradient for node in nodes)

@@ -184,6 +184,11 @@ def _assemble(
         if isinstance(part, Region):
             provide(part.inputs)
             native = NativeStep(part, slots, machine, problem.settings, bets.estimate, holders)
+            if problem.replaces and part is parts[-1]:  # once an input is overwritten, the run cannot start again
+                read_before = {slot for step in steps for slot in step.reads} | {slots[y] for y in graph.outputs}
+                new = dict(zip([*problem.inputs, *problem.outputs], [*graph.inputs, *graph.outputs]))
+                pairs = [(new[y], new[x]) for y, x in problem.replaces.items() if slots[new[x]] not in read_before]
+                native.write_in_place(part, pairs)
             require_known(native.needs)
             steps.append(native)
         elif not all(map(is_formula, part.outputs)):

@@ -31,10 +31,15 @@ class Slot:
 
 @dataclass(frozen=True)
 class StepGraph:
-    """The outputs are the loss, a number that is finite if every gradient is, then the new array for each slot."""
+    """The outputs are the loss, a number that is finite if every gradient is, then what the update needs.
+
+    The update's nodes come after them, and run only once the step is known to be sound.
+    """
 
     graph: Graph
     slots: list[Slot]
+    updated: list[str]
+    """The value that replaces each slot."""
     rate: str
     step: str
     key: str
@@ -42,6 +47,14 @@ class StepGraph:
     """The inputs for the learning rate, the step's number, Dropout's key, and the terms in this rank's loss."""
     exchange: Node | None
     """The Allreduce of a data-parallel step."""
+
+    @property
+    def replacements(self) -> dict[str, str]:
+        return {name: slot.input for name, slot in zip(self.updated, self.slots)}
+
+    @property
+    def update_inputs(self) -> list[str]:
+        return [self.rate, self.step, *self.replacements.values(), *(value.name for value in self.graph.outputs[2:])]
 
 
 def build_step(objective: Graph, tuned: Sequence[str], optimizer: Optimizer, distributed: bool) -> StepGraph:
@@ -77,10 +90,14 @@ def build_step(objective: Graph, tuned: Sequence[str], optimizer: Optimizer, dis
         exchange, (loss, *means) = _average_over_ranks(b, [loss, *gradients, *statistics], count)
         gradients, statistics = means[: len(gradients)], means[len(gradients) :]
     totals = [cast(b, b.ReduceSum(array, keepdims=0), loss.dtype) for array in (*gradients, *statistics)]
-    outputs = [loss, functools.reduce(b.Add, totals)]
+    # Copies give each result a name of its own, even where two weights have the same gradient.
+    gradients, statistics = [b.Identity(x) for x in gradients], [b.Identity(x) for x in statistics]
+    updated = []
     for (weight, *moments), gradient in zip(states, gradients):
-        outputs += optimizer._update(b, weight, gradient, moments, rate, step)
-    return StepGraph(b.finish(outputs + statistics), slots, rate.name, step.name, key.name, count.name, exchange)
+        updated += optimizer._update(b, weight, gradient, moments, rate, step)
+    graph = b.finish([loss, functools.reduce(b.Add, totals), *gradients, *statistics], prune=False)
+    names = [value.name for value in updated + statistics]
+    return StepGraph(graph, slots, names, rate.name, step.name, key.name, count.name, exchange)
 
 
 def _average_over_ranks(b: Builder, means: Sequence[Value], count: Value) -> tuple[Node, list[Value]]:

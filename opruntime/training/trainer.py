@@ -1,8 +1,11 @@
 """The Trainer: it holds the state between steps, and walks a data set."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import signal
+import threading
+from collections.abc import Callable, Iterator, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -64,6 +67,7 @@ class Trainer:
         self._tuned = choose_weights(objective.graph, weights)
         self._step = build_step(objective.graph, self._tuned, self._optimizer, distributed)
         self._session = Session(self._step.graph, threads, kernels)
+        self._session._plan_ahead(self._step.updated, self._step.update_inputs, list(self._step.replacements.values()))
 
         initial, arrays = objective.graph.weights, []
         for slot in self._step.slots:
@@ -169,23 +173,22 @@ class Trainer:
         feeds[step.key] = np.array([position.seed, position.steps, self._rank], np.int64)
         feeds[step.count] = np.array(float(count))
 
-        loss, gradient_total, arrays = self._run(feeds)
+        feeds.update(zip((slot.input for slot in step.slots), self._state.arrays))
+        if self._world:
+            feeds.update(self._sums_over_ranks(feeds))
+        loss, gradient_total, *results = self._session.run(None, feeds)
         if not np.isfinite(loss) or not np.isfinite(gradient_total):
             fault = "a gradient is not finite" if np.isfinite(loss) else f"the loss is {loss}"
             raise Error(
                 f"at step {position.steps + 1} {fault}, so the weights were left as they were. "
                 "Look for NaN or infinity in the batch, or lower the learning rate"
             )
-        self._state = State(arrays, dataclasses.replace(position, steps=position.steps + 1))
-        return loss
-
-    def _run(self, feeds: dict[str, Any]) -> tuple[float, float, list[np.ndarray]]:
-        """The one place where state is fed back: the arrays that the last run returned go in, without a copy."""
-        feeds.update(zip((slot.input for slot in self._step.slots), self._state.arrays))
-        if self._world:
-            feeds.update(self._sums_over_ranks(feeds))
-        loss, gradient_total, *arrays = self._session.run(None, feeds)
-        return float(loss), float(gradient_total), arrays
+        # The update overwrites the state, which spares a second copy of it, so nothing may stop it half way.
+        feeds.update(zip((value.name for value in step.graph.outputs[2:]), results))
+        with _interrupts_deferred():
+            arrays = self._session._update(step.replacements, {name: feeds[name] for name in step.update_inputs})
+            self._state = State(arrays, dataclasses.replace(position, steps=position.steps + 1))
+        return float(loss)
 
     def _sums_over_ranks(self, feeds: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Run up to the Allreduce and then that alone, so that the runs on either side can use generated code."""
@@ -197,6 +200,22 @@ class Trainer:
         else:
             own = [np.zeros(value.dims, value.dtype) for value in exchange.operands]  # type: ignore[arg-type]
         return dict(zip(received, self._session.run(received, dict(zip(sent, own)))))
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if received:
+        handler(*received[0])
 
 
 def _numeric_weights(graph: Graph) -> dict[str, np.ndarray]:

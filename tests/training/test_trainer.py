@@ -166,3 +166,20 @@ def test_a_failed_step_loses_nothing(change, message):
 def test_bad_arguments(attempt, message):
     with pytest.raises(Error, match=message):
         attempt()
+
+
+def test_the_update_overwrites_the_state_and_nothing_of_the_users():
+    b = opruntime.Builder()
+    initial = np.full((128, 128), 0.01, np.float32)
+    graph = b.build(y=b.input("x", np.float32, ["n", 128]) @ b.constant(initial, "w"))
+    batch = {"x": np.ones((4, 128), np.float32), "target": np.zeros((4, 128), np.float32)}
+    tuned, plain = (opruntime.Trainer(graph, "squared_error", kernels=kernels) for kernels in ("auto", "numpy"))
+    tuned.step(batch)
+    state, snapshot = list(tuned._state.arrays), tuned.weights["w"]
+    tuned.step(batch)
+    assert all(new is old for new, old in zip(tuned._state.arrays, state))
+    plain.step(batch)
+    np.testing.assert_allclose(snapshot, plain.weights["w"], rtol=1e-5)
+    plain.step(batch)
+    np.testing.assert_allclose(tuned.weights["w"], plain.weights["w"], rtol=1e-5)
+    np.testing.assert_array_equal(graph.weights["w"], initial)
