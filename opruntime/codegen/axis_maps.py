@@ -62,6 +62,16 @@ class AxisMap(ABC):
     def is_identity(self) -> bool:
         return False
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether most source cells go into several targets."""
+        return False
+
+    @property
+    def interleaves(self) -> bool:
+        """Whether `within` moves elements."""
+        return False
+
 
 def _links_where(present: np.ndarray, sources: np.ndarray) -> Links:
     """From arrays of [target, tap]."""
@@ -133,6 +143,10 @@ class Sliding(Window, AxisMap):
         return self.size == self.stride == 1 and self.begin == self.end == 0
 
     @property
+    def overlaps(self) -> bool:
+        return self.size > self.stride
+
+    @property
     def interior(self) -> Interior:
         stop = (self.length + self.begin - self.span) // self.stride + 1
         return Interior(-(-self.begin // self.stride), stop, 1, self.stride)
@@ -179,6 +193,7 @@ class Unfolding(Sliding):
     """A target cell holds a whole window, with the taps innermost. Only for a map's last axis."""
 
     is_identity = False
+    interleaves = True
 
     def links(self, start: int, stop: int, step: int) -> Links:
         windows = np.arange(start, stop)
@@ -193,18 +208,18 @@ class Unfolding(Sliding):
 
 @dataclass(frozen=True)
 class Folding(Spreading):
-    """The adjoint of Unfolding. A source cell may also hold its taps outermost."""
+    """The adjoint of Unfolding. Unless it `interleaves`, a source cell holds its taps outermost."""
 
-    taps_innermost: bool = True
+    interleaves: bool = True
     is_identity = False
 
     def links(self, start: int, stop: int, step: int) -> Links:
         targets, windows, taps = self._holders(start, stop)
-        tap_step = 1 if self.taps_innermost else step // self.size
+        tap_step = 1 if self.interleaves else step // self.size
         return Links(targets, windows * step + taps * tap_step, np.ones(len(targets)))
 
     def widths(self, inner: Any) -> tuple[Any, Any]:
         return inner * self.size, inner
 
     def within(self, elements: np.ndarray, inner: int) -> np.ndarray:
-        return elements * self.size if self.taps_innermost else elements
+        return elements * self.size if self.interleaves else elements

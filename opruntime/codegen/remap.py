@@ -5,7 +5,9 @@ loads a stretch from each of the row's source lines and combines them, then perm
 Tables say which lines, stretches and lanes, so borders, strides and channel counts need no code: see remap_tables.py.
 """
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,26 +16,36 @@ import numpy as np
 from opruntime.codegen.axis_maps import AxisMap
 from opruntime.codegen.formula import ARITHMETIC
 from opruntime.codegen.kernel import Kernel, Task, ceil_divide, share_evenly
-from opruntime.codegen.language import I32, I64, Expr, Pointer, Variable
+from opruntime.codegen.language import BOOL, I32, I64, Expr, Pointer, Variable
 from opruntime.codegen.machine import CACHE_LINE, Machine
 from opruntime.codegen.remap_tables import ABSENT, line_tables, row_tables
 
 Combine = Literal["copy", "sum", "mean", "weighted", "largest"]
 
-HEIGHT = 4  # rows that share each look at the tables
-_ROWS_IN_BAND = 16  # so many whole lines are whole cache lines too, whatever their length
-_LEAD_BYTES = 4096  # how far ahead a line is prefetched; the processor loses track of rows that are read side by side
+_PIECE = 512  # elements; short enough that reading the source and streaming out the target overlap
+_REUSED_PIECE = 2048  # longer, since what neighbouring pieces share is read twice
+_LEAD_BYTES = 2048  # how far ahead to prefetch; the processor loses track of short lines that are read side by side
 
 
 @dataclass(frozen=True)
 class Remap(Kernel):
     """Arguments: `source` and `target`, both dense; their `source_line` and `target_line` in elements; and `neutral`,
-    which a target with no source gets, repeated over a source line unless a plane is one row. A unit is one piece of the line, in a band of rows.
+    which a target with no source gets, repeated over a source line unless a plane is one row.
+
+    A unit is one piece of the line, in a band of rows.
     """
 
     combine: Combine
     dtype: np.dtype
-    height: int = HEIGHT
+    height: int
+    """Rows in a block. They share each look at the tables."""
+    whole_vectors: int = 0
+    """If not 0, cells are made of runs of so many vectors, which move as one and keep their lanes."""
+    reuses: bool = False
+    """Whether a stretch is combined over its lines only once, and kept for the later windows that overlap it."""
+
+    def lanes(self, machine: Machine) -> int:
+        return machine.lanes(self.dtype) * max(self.whole_vectors, 1)
 
     def emit(self, k: Task) -> None:
         _Emitter(k, self).emit()
@@ -41,50 +53,79 @@ class Remap(Kernel):
     def schedule(
         self, machine: Machine, threads: int, planes: int, axes: Sequence[AxisMap], inner: int, divisor: int
     ) -> dict[str, Any]:
-        lanes, item, last = machine.lanes(self.dtype), self.dtype.itemsize, axes[-1]
+        item, last = self.dtype.itemsize, axes[-1]
         source_line, target_line = (length * width for length, width in zip(last.lengths, last.widths(inner)))
         tables = row_tables(axes[:-1], source_line, self.height, divisor, self.dtype)
-        tables |= line_tables(last, inner, lanes, self.dtype)
-        rows, pieces = planes * tables["plane_rows"], len(tables["pieces"])
-        band = _ROWS_IN_BAND if pieces == 1 else self.height
-        longest, most_taps = int(tables["pieces"][:, 1].max()), int(np.diff(tables["tap_ends"]).max())
+        tables |= line_tables(last, inner, self.lanes(machine), _REUSED_PIECE if self.reuses else _PIECE, self.dtype)
+        rows, (_, lengths, shifts, _) = planes * tables["plane_rows"], tables["pieces"].T
+        # A band of uncut lines is one run of memory, and is made a whole number of cache lines.
+        band = math.lcm(self.height, CACHE_LINE // math.gcd(CACHE_LINE, target_line * item) if len(lengths) == 1 else 1)
+        units = ceil_divide(rows, band) * len(lengths)
         moved = (planes * tables["source_plane"] + rows * target_line) * item
-        units = ceil_divide(rows, band) * pieces
-        staging_bytes = ceil_divide((band + 1) * longest * item, CACHE_LINE) * CACHE_LINE
+        staging_bytes = ceil_divide((band + 1) * int(lengths.max()) * item, CACHE_LINE) * CACHE_LINE
+        kept_bytes = self.reuses * tables["slot_count"] * self.height * self.lanes(machine) * item
+        source_block = tables["source_plane"] * self.height // tables["plane_rows"]
+        streams = int(moved > machine.level3_bytes)
         return {
             **tables,
             **share_evenly(machine, threads, units, moved / units / 16 + band * 10),
-            "scratch": staging_bytes + most_taps * self.height * 8,
-            "staging_bytes": staging_bytes,
+            "scratch": staging_bytes + kept_bytes + int(np.diff(tables["tap_ends"]).max()) * self.height * 8,
+            "kept_offset": staging_bytes,
+            "lines_offset": staging_bytes + kept_bytes,
             "rows": rows,
             "band": band,
-            "piece_count": pieces,
-            "streams": int(moved > machine.level3_bytes),
+            "piece_count": len(lengths),
+            "leads": self._leads(shifts, source_block) * (streams or len(lengths) == 1),
+            "streams": streams,
         }
+
+    def _leads(self, shifts: np.ndarray, source_block: int) -> np.ndarray:
+        """For each piece, the distance from what it reads to what a later piece, perhaps of a later block, will."""
+        pieces = len(shifts)
+        run = source_block if pieces == 1 else source_block // (pieces * self.height)
+        steps = ceil_divide(_LEAD_BYTES, max(run, 1) * self.dtype.itemsize)
+        blocks, later = np.divmod(np.arange(pieces) + steps, pieces)
+        return blocks * source_block + shifts[later] - shifts
+
+
+def choose_remap(
+    machine: Machine, combine: Combine, dtype: np.dtype, axes: Sequence[AxisMap], inner: Any, likely_rows: int
+) -> Remap:
+    """A block fills half of the registers: a total and a stretch for each vector of each of its rows."""
+    vectors, lanes, last = machine.registers // 4, machine.lanes(dtype), axes[-1]
+    keeps_lanes = isinstance(inner, int) and inner % lanes == 0 and not last.interleaves
+    whole_vectors = math.gcd(inner // lanes, vectors // 2) if keeps_lanes else 0
+    height = vectors // max(whole_vectors, 1)
+    reuses = keeps_lanes and len(axes) > 1 and last.overlaps
+    return Remap(combine, dtype, height if 2 * likely_rows > height else 1, whole_vectors, reuses)
 
 
 class _Emitter:
     def __init__(self, k: Task, kernel: Remap) -> None:
         self.k, self.combine, self.dtype, self.height = k, kernel.combine, kernel.dtype, kernel.height
-        self.lanes = k.machine.lanes(self.dtype)
+        self.lanes, self.permutes = kernel.lanes(k.machine), not kernel.whole_vectors
+        self.reuses = kernel.reuses
         self.neutral = k.pointer("neutral", self.dtype).load().splat(self.lanes)
         self.staging = k.scratch.of(self.dtype)
-        self.lines = (k.scratch + k.size("staging_bytes")).of(I64)
+        self.lines = (k.scratch + k.size("lines_offset")).of(I64)
         """[tap, row]: the address of each source line of the current block."""
+        self.places = k.array(self.height, I64)
+        """The address at which each of its rows is stored."""
 
     def emit(self) -> None:
-        k, line = self.k, self.k.size("target_line")
+        k, line, item = self.k, self.k.size("target_line"), self.dtype.itemsize
         streams, pieces = k.size("streams").differs(0), k.size("piece_count")
         with k.walk(*k.share(k.size("units"), k.size("block")), [k.index(0), pieces]) as (_, (band, piece)):
-            start, length, shift, first_vector = (k.pointer("pieces", I64)[piece * 4 + i] for i in range(4))
+            start, length, _, _ = self._piece(piece)
             first, last = k.share(k.size("rows"), k.size("band"), band)
             target = k.pointer("target", self.dtype) + (first * line + start)
             place, pitch = k.select(streams, self.staging, target), k.select(streams, length, line)
+            offsets = k.vector(range(self.height), I64) * (pitch * item)
             spare = self.staging + k.size("band") * length  # for the rows of a last block that do not exist
             with k.loop(first, last, self.height) as row:
-                rows = [row + i for i in range(self.height)]
-                targets = [k.select(each < last, place + (each - first) * pitch, spare) for each in rows]
-                self._block(row, targets, length, shift, first_vector)
+                exists = k.vector(range(self.height), I64) < last - row
+                self.places.store(k.select(exists, (place + (row - first) * pitch).address + offsets, spare.address))
+                self._block(row, exists, piece)
             with k.when(streams):
                 joined = pieces.equals(1)
                 with k.loop(0, k.select(joined, 1, last - first)) as run:
@@ -93,19 +134,25 @@ class _Emitter:
         with k.when(streams):
             k.fence()
 
-    def _block(self, row: Expr, targets: list[Pointer], length: Expr, shift: Expr, first_vector: Expr) -> None:
+    def _piece(self, piece: Expr) -> list[Expr]:
+        return [self.k.pointer("pieces", I64)[piece * 4 + column] for column in range(4)]
+
+    def _range(self, name: str, index: Expr) -> tuple[Expr, Expr]:
+        ends = self.k.pointer(name, I64) + index
+        return ends[0], ends[1]
+
+    def _block(self, row: Expr, exists: Expr, piece: Expr) -> None:
         k, lanes = self.k, self.lanes
+        (_, length, shift, first_vector), lead = self._piece(piece), k.pointer("leads", I64)[piece]
         plane, row_in_plane = k.unravel(row, [0, k.size("plane_rows")])
-        first_tap, last_tap = self._range("tap_ends", row_in_plane)
-        self._list_lines(plane, k.size("rows") - row, first_tap, last_tap)
-        self.first_lines = [k.at(self.lines[i], self.dtype) for i in range(self.height)]
+        taps = self._range("tap_ends", row_in_plane)
+        self._list_lines(plane, exists, *taps)
         with k.loop(0, length, lanes) as column:
             vector = first_vector + column // lanes
-            totals = [k.variable(self.neutral) for _ in targets]
+            totals = [k.variable(self.neutral) for _ in range(self.height)]
             with k.loop(*self._range("load_ends", vector)) as load:
-                stretches = self._across_lines(k.pointer("loads", I64)[load] + shift, first_tap, last_tap)
-                with k.loop(*self._range("pick_ends", load)) as pick:
-                    self._pick(pick, stretches, totals)
+                read = functools.partial(self._across_lines, k.pointer("loads", I64)[load] + shift, lead, *taps)
+                self._route(load, self._read_once(load, read) if self.reuses else read(), totals)
             results = [total.value for total in totals]
             if self.combine == "mean":
                 along = (k.pointer("divisors", self.dtype) + vector * lanes).load(lanes)
@@ -113,60 +160,71 @@ class _Emitter:
                 results = [result / (along * across[i]) for i, result in enumerate(results)]
 
             def store(mask: Expr | None) -> None:
-                for target, result in zip(targets, results):
-                    (target + column).store(result, mask)
+                for i, result in enumerate(results):
+                    (k.at(self.places[i], self.dtype) + column).store(result, mask)
 
-            k.either(
-                column + lanes <= length, lambda: store(None), lambda: store(k.first_lanes(length - column, lanes))
-            )
+            self._masked_if_short(length - column, store)
 
-    def _range(self, name: str, index: Expr) -> tuple[Expr, Expr]:
-        ends = self.k.pointer(name, I64) + index
-        return ends[0], ends[1]
+    def _masked_if_short(self, count: Expr, body: Callable[[Expr | None], None]) -> None:
+        if self.permutes:
+            self.k.either(count >= self.lanes, lambda: body(None), lambda: body(self.k.first_lanes(count, self.lanes)))
+        else:
+            body(None)
 
-    def _list_lines(self, plane: Expr, rows_left: Expr, first_tap: Expr, last_tap: Expr) -> None:
+    def _list_lines(self, plane: Expr, exists: Expr, first_tap: Expr, last_tap: Expr) -> None:
         k = self.k
         start = k.pointer("source", self.dtype) + plane * k.size("source_plane")
-        exists = k.vector(range(self.height), I64) < rows_left
         with k.loop(first_tap, last_tap) as tap:
             offsets = (k.pointer("taps", I64) + tap * self.height).load(self.height)
             addresses = start.address + k.select(exists, offsets, 0) * self.dtype.itemsize
             addresses = k.select(offsets.equals(ABSENT), k.pointer("neutral", self.dtype).address, addresses)
             (self.lines + (tap - first_tap) * self.height).store(addresses)
 
-    def _across_lines(self, offset: Expr, first_tap: Expr, last_tap: Expr) -> list[Expr]:
+    def _across_lines(self, offset: Expr, lead: Expr, first_tap: Expr, last_tap: Expr) -> list[Expr]:
         """For each row, the vector at this offset, combined over the row's source lines."""
-        k = self.k
-        in_line = k.first_lanes(k.size("source_line") - offset, self.lanes)
+        k, item = self.k, self.dtype.itemsize
+        totals, ahead = [k.variable(self.neutral) for _ in range(self.height)], offset + lead
 
-        def weight(tap: Expr, row: int) -> Expr:
-            return k.pointer("tap_weights", self.dtype)[tap * self.height + row]
+        def read(tap: Expr, row: int, mask: Expr | None) -> tuple[Expr, Expr]:
+            line = k.at(self.lines[(tap - first_tap) * self.height + row], self.dtype)
+            for part in range(0, self.lanes, CACHE_LINE // item):
+                (line + ahead + part).prefetch()
+            return (line + offset).load(self.lanes, mask), k.pointer("tap_weights", self.dtype)[tap * self.height + row]
 
-        def load(line: Pointer) -> Expr:
-            (line + offset + _LEAD_BYTES // self.dtype.itemsize).prefetch()
-            return (line + offset).load(self.lanes, in_line)
-
-        firsts = [load(line) for line in self.first_lines]
-        if self.combine == "copy":
-            return firsts
-        if self.combine == "weighted":
-            firsts = [value * weight(first_tap, row) for row, value in enumerate(firsts)]
-        totals = [k.variable(value) for value in firsts]
-        with k.loop(first_tap + 1, last_tap) as tap:
+        def combine(mask: Expr | None) -> None:
             for row, total in enumerate(totals):
-                line = k.at(self.lines[(tap - first_tap) * self.height + row], self.dtype)
-                value = load(line)
-                total.value = self._joined(total.value, value, weight(tap, row))
+                value, weight = read(first_tap, row, mask)
+                total.value = value * weight if self.combine == "weighted" else value
+            if self.combine != "copy":
+                with k.loop(first_tap + 1, last_tap) as tap:
+                    for row, total in enumerate(totals):
+                        total.value = self._joined(total.value, *read(tap, row, mask))
+
+        self._masked_if_short(k.size("source_line") - offset, combine)
         return [total.value for total in totals]
 
-    def _pick(self, pick: Expr, stretches: list[Expr], totals: list[Variable]) -> None:
-        k, words = self.k, self.k.machine.lanes(I32)
-        picks = (k.pointer("picks", np.dtype(np.int8)) + pick * words).load(words).to(I32)
-        present = picks.reinterpret(I32 if self.dtype.itemsize == 4 else I64) >= 0
-        weights = (k.pointer("pick_weights", self.dtype) + pick * self.lanes).load(self.lanes)
-        for stretch, total in zip(stretches, totals):
-            joined = self._joined(total.value, stretch.permute(picks), weights)
-            total.value = k.select(present, joined, total.value)
+    def _read_once(self, load: Expr, read: Callable[[], list[Expr]]) -> list[Expr]:
+        k = self.k
+        kept = (k.scratch + k.size("kept_offset")).of(self.dtype)
+        places = [kept + (k.pointer("slots", I64)[load] * self.height + row) * self.lanes for row in range(self.height)]
+        with k.when(k.pointer("is_new", BOOL)[load]):
+            for place, stretch in zip(places, read()):
+                place.store(stretch)
+        return [place.load(self.lanes) for place in places]
+
+    def _route(self, load: Expr, stretches: list[Expr], totals: list[Variable]) -> None:
+        """Join each row's stretch to its total, in the lanes that read it."""
+        k, words, all_weights = self.k, self.k.machine.lanes(I32), self.k.pointer("pick_weights", self.dtype)
+        if not self.permutes:
+            for stretch, total in zip(stretches, totals):
+                total.value = self._joined(total.value, stretch, all_weights[load * self.lanes])
+            return
+        with k.loop(*self._range("pick_ends", load)) as pick:
+            picks = (k.pointer("picks", np.dtype(np.int8)) + pick * words).load(words).to(I32)
+            present = picks.reinterpret(I32 if self.dtype.itemsize == 4 else I64) >= 0
+            weights = (all_weights + pick * self.lanes).load(self.lanes)
+            for stretch, total in zip(stretches, totals):
+                total.value = k.select(present, self._joined(total.value, stretch.permute(picks), weights), total.value)
 
     def _joined(self, total: Expr, value: Expr, weight: Expr) -> Expr:
         match self.combine:

@@ -4,6 +4,7 @@ A *line* is the last mapped axis with all that lies inside it, and is contiguous
 *rows* of a plane. Neither table grows with the number of planes, and the line's hardly grows with its length.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,6 @@ from opruntime.codegen.kernel import ceil_divide
 from opruntime.kernels import memory
 
 ABSENT = -1
-_PIECE = 512  # elements; the tables of a piece stay in the first-level cache beside the rows that they work on
 _MOST_PIECES = 4096
 
 
@@ -50,10 +50,13 @@ def row_tables(axes: Sequence[AxisMap], line: int, height: int, divisor: int, dt
     }
 
 
-def line_tables(axis: AxisMap, inner: int, lanes: int, dtype: np.dtype) -> dict[str, Any]:
-    """The line as `pieces`: (first target, length, shift of the sources, first vector). Like ones share their vectors."""
+def line_tables(axis: AxisMap, inner: int, lanes: int, piece: int, dtype: np.dtype) -> dict[str, Any]:
+    """The line as `pieces` of about `piece` elements: (first target, length, shift of the sources, first vector).
+
+    Pieces that differ only by their shift share their vectors.
+    """
     (source_width, width), count = axis.widths(inner), axis.lengths[1]
-    longest = max(_PIECE, count * width // _MOST_PIECES // _PIECE * _PIECE)
+    longest = piece * max(1, count * width // (_MOST_PIECES * piece))
     runs, run_kinds, run_shifts, typical_runs = _cut_axis(axis, _cells_in_piece(axis, width, longest, lanes))
     parts, part_kinds, part_shifts, typical_parts = _cut_cell(axis, inner, longest)
     links, divisors, first_vectors = [], [], [0]
@@ -73,10 +76,12 @@ def line_tables(axis: AxisMap, inner: int, lanes: int, dtype: np.dtype) -> dict[
         np.add.outer(run_shifts * source_width, part_shifts),
         np.array(first_vectors)[np.add.outer(run_kinds * len(typical_parts), part_kinds)],
     )
+    tables = _vector_tables(Links(*map(np.concatenate, zip(*links))), first_vectors[-1], lanes, dtype)
     return {
         "pieces": np.stack(columns, axis=-1, dtype=np.int64).reshape(-1, 4),
         "divisors": _aligned(np.concatenate(divisors), dtype),
-        **_vector_tables(Links(*map(np.concatenate, zip(*links))), first_vectors[-1], lanes, dtype),
+        **tables,
+        **_shared_loads(tables["loads"], tables["load_ends"][first_vectors]),
     }
 
 
@@ -107,7 +112,7 @@ def _cut_cell(axis: AxisMap, inner: int, longest: int) -> tuple[np.ndarray, np.n
     bounds = np.append(np.arange(0, width, longest), width)
     kind_of: dict[bytes, int] = {}
     kinds, shifts = [], []
-    for start, stop in zip(bounds, bounds[1:]):
+    for start, stop in itertools.pairwise(bounds):
         within = axis.within(np.arange(start, stop, dtype=np.int64), inner)
         kinds.append(kind_of.setdefault((within - within[0]).tobytes(), len(kind_of)))
         shifts.append(within[0])
@@ -147,6 +152,15 @@ def _vector_tables(links: Links, vectors: int, lanes: int, dtype: np.dtype) -> d
         "picks": picks,
         "pick_weights": _aligned(pick_weights.ravel(), dtype),
     }
+
+
+def _shared_loads(loads: np.ndarray, piece_ends: np.ndarray) -> dict[str, Any]:
+    """Within a piece, equal loads have one slot, which the first of them fills."""
+    slots, is_new = np.zeros(len(loads), np.int64), np.zeros(len(loads), bool)
+    for start, stop in itertools.pairwise(piece_ends):
+        _, firsts, slots[start:stop] = np.unique(loads[start:stop], return_index=True, return_inverse=True)
+        is_new[start + firsts] = True
+    return {"slots": slots, "is_new": is_new, "slot_count": int(slots.max(initial=0)) + 1}
 
 
 def _ends(counts: np.ndarray) -> np.ndarray:

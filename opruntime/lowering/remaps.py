@@ -8,7 +8,7 @@ from typing import Any
 
 from opruntime.codegen.axis_maps import AxisMap, Padding
 from opruntime.codegen.machine import Machine
-from opruntime.codegen.remap import HEIGHT, Combine, Remap
+from opruntime.codegen.remap import Combine, Remap, choose_remap
 from opruntime.ir import Node, dims
 from opruntime.kernels.geometry import to_channels_last
 from opruntime.lowering.lowering import Lowering
@@ -20,7 +20,7 @@ MOST_TAPS = 64
 
 
 def memory_order(r: Lowering, node: Node, view: View) -> Sequence[int]:
-    """The view's layout, which the node's output keeps. Axes of one cell leave it open, and models want channels last."""
+    """The view's layout, which the node's output keeps. Where that is open, a model wants channels last."""
     if view.rank > 2 and view.strides[1] == 1 and node.output not in r.outputs:
         order = to_channels_last(view.rank)
         if view.strides == View.dense(view.buffer, view.dims, order).strides:
@@ -65,7 +65,7 @@ def launch_remap(
     """In memory, source and target are dense: `planes`, then one axis for each map, then cells of `inner` elements."""
     source_line, target_line = (length * width for length, width in zip(axes[-1].lengths, axes[-1].widths(inner)))
     rows = planes * dims.product(axis.lengths[1] for axis in axes[:-1])
-    kernel = Remap(combine, source.dtype, 1 if rows in (1, 2) else HEIGHT)
+    kernel = choose_remap(r.machine, combine, source.dtype, axes, inner, r.estimate(rows))
     arguments = {
         "source": source,
         "target": target,

@@ -11,8 +11,8 @@ from opruntime.codegen.axis_maps import Padding
 from opruntime.codegen.remap import Remap
 from tests.support import assert_tiers_agree, make_graph, normal, run
 
-# Short and ragged lines, few and many channels, and lines that are cut into pieces.
-IMAGES = [(2, 3, 9, 15), (1, 17, 7, 33), (1, 1, 2100), (3, 2, 5, 6, 17), (1, 600, 6, 7)]
+# Short and ragged lines, few and many channels, whole vectors of channels, and lines that are cut into pieces.
+IMAGES = [(2, 3, 9, 15), (1, 17, 7, 33), (1, 1, 2100), (3, 2, 5, 6, 17), (1, 600, 6, 7), (1, 64, 7, 70), (2, 48, 6, 6)]
 POOLS = [
     {"kernel_shape": 3, "pads": 1},
     {"kernel_shape": 2, "strides": 2},
@@ -49,7 +49,7 @@ def kernels_used(function, *arrays):
 def test_padding(streaming, mode, order):
     for index, shape in enumerate(IMAGES):
         rank = len(shape) - 2
-        pads = [3, -2, 1][index % 3 :] + [4, 2, -1, 0, 1]
+        pads = [3, -2, 1, 4, 2, -1, 0, 1][index % 3 :]
         attributes = {"pads": pads[: 2 * rank], "mode": mode, "order": order}
 
         def both(b, x):
@@ -148,12 +148,12 @@ def test_constant_padding_and_cropping_inside_a_model(generated):
 
 
 def test_tables_do_not_grow_with_a_line():
-    tables = remap_tables.line_tables(Padding(10**6, 200, 200, "reflect"), 1, 16, np.dtype(np.float32))
-    assert sum(table.nbytes for table in tables.values()) < 10**5
+    tables = remap_tables.line_tables(Padding(10**6, 200, 200, "reflect"), 1, 16, 512, np.dtype(np.float32))
+    assert sum(np.asarray(table).nbytes for table in tables.values()) < 10**5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_compiles_for_aarch64(dtype):
     arm = machine.Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
-    source = Remap("weighted", np.dtype(dtype)).function(arm).source("remap")
+    source = Remap("weighted", np.dtype(dtype), 8).function(arm).source("remap")
     assert "tbl" in compiler.compile_object(source, arm, assembly=True)

@@ -58,7 +58,7 @@ def _prepare(r: Lowering, node: Node) -> tuple[View, Sequence[Window], View]:
 def _every_window_has_a_cell(node: Node) -> bool:
     windows = _windows(node, node.operands[0])
     same = node.attrs["auto_pad"].startswith("SAME")
-    return all(w.dilation == 1 and (same or max(w.begin, w.end) < w.size) or w.begin == w.end == 0 for w in windows)
+    return all((w.dilation == 1 and (same or max(w.begin, w.end) < w.size)) or w.begin == w.end == 0 for w in windows)
 
 
 @lowers("MaxPool", accepts=lambda node: len(node.outputs) == 1 and _every_window_has_a_cell(node))

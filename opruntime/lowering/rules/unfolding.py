@@ -49,6 +49,6 @@ def _unfold_backward(r: Lowering, node: Node) -> View:
     # Where one load would hold a single lane's taps, transposing them out first is quicker.
     innermost = dy.is_unit(taps) and min(window.size, r.estimate(inner)) < r.machine.lanes(dy.dtype)
     order.insert(len(order) if innermost else order.index(axis) + 1, taps)
-    folding = Folding(**vars(window), taps_innermost=innermost)
+    folding = Folding(**vars(window), interleaves=innermost)
     launch_remap(r, "sum", r.dense(dy, order), target, planes, [folding], inner)
     return target
