@@ -1,10 +1,21 @@
 """Run ONNX models, build graphs in code, and generate gradient graphs. docs/api.md lists the public names."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opruntime import limits
 from opruntime.errors import Error
+
+if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getattr__`
+    from opruntime.autodiff import grad
+    from opruntime.formats import load, save, to_onnx
+    from opruntime.ir import Builder, Graph, Value
+    from opruntime.ops.custom import custom_operator
+    from opruntime.passes.editing import cut
+    from opruntime.passes.order import to_order
+    from opruntime.runtime import Session
+    from opruntime.tools.gradient_check import check_gradients
+    from opruntime.training import SGD, AdamW, Trainer
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {
@@ -26,7 +37,25 @@ _HOMES = {
 }
 _SUBMODULES = ("backend", "caffe2")
 
-__all__ = ["Error", "limits", *_HOMES]
+__all__ = [
+    "SGD",
+    "AdamW",
+    "Builder",
+    "Error",
+    "Graph",
+    "Session",
+    "Trainer",
+    "Value",
+    "check_gradients",
+    "custom_operator",
+    "cut",
+    "grad",
+    "limits",
+    "load",
+    "save",
+    "to_onnx",
+    "to_order",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,6 @@
 """The docs' examples work.
 
-Each page runs from top to bottom in an empty folder and a process of its own: its `python` blocks as one program, and
+Each page runs from top to bottom in a new folder and a process of its own: its `python` blocks as one program, and
 the `opruntime ...` lines of its `sh` blocks as commands. A block that needs a download or a file of the reader's own is
 left out by a line `<!-- not tested: why -->` just above it.
 """
@@ -53,6 +53,8 @@ def run_page(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
 def test_examples(page, tmp_path):
     shutil.copytree(ROOT / "graphs", tmp_path / "graphs")
+    for net in (ROOT / "tests" / "data" / "caffe2" / "net_lenet_nchw").glob("*.pb"):
+        shutil.copy(net, tmp_path)
     result = subprocess.run([sys.executable, "-P", __file__, page], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr
 

@@ -8,11 +8,14 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 
 import numpy as np
 
 GRAIN = 1 << 17  # elements below which handing work to another thread costs more than it saves
 _CHUNKS_PER_THREAD = 4  # cores drift in speed, so threads claim several smaller chunks as they go
+_CONTROL_GROUPS = "/sys/fs/cgroup"
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # versions 2 and 1
 
 threads: ContextVar[int] = ContextVar("threads", default=1)
 """How many threads the current run may use, the caller's included."""
@@ -28,8 +31,13 @@ _avoided: tuple[int, int] | None = None
 
 
 def available_cpus() -> int:
-    """The CPUs that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The CPUs that this process may use: those that it may run on, or fewer if its container has a quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in _QUOTA_FILES:
+        with contextlib.suppress(OSError, ValueError):  # no such control group, or "max"
+            quota, period = map(int, " ".join(Path(_CONTROL_GROUPS, name).read_text() for name in files).split())
+            count = min(count, -(-quota // period)) if quota > 0 else count
+    return count
 
 
 def submit(job: Callable[[], object], copies: int) -> None:
