@@ -100,9 +100,25 @@ def _concat(r: Lowering, node: Node) -> View:
     """Each input's producer writes straight into its slice."""
     largest = max(node.operands, key=lambda value: (value.const is None, magnitude(dims.product(value.dims))))
     whole = _home(r, node, r.view(largest).order)
-    for value, piece in zip(node.operands, _pieces(r, whole, node.operands, _axis(node))):
-        r.copy(r.view(value), piece)
+    axis, copies = _axis(node), list[tuple[View, View]]()
+    for source, piece in zip(map(r.view, node.operands), _pieces(r, whole, node.operands, axis)):
+        # Neighbouring parts of a Split are copied as one, which lets that copy join their producer too.
+        sources = _side_by_side(copies[-1][0], source, axis) if copies else None
+        pieces = sources and _side_by_side(copies[-1][1], piece, axis)
+        if sources and pieces:
+            copies[-1] = sources, pieces
+        else:
+            copies.append((source, piece))
+    for source, piece in copies:
+        r.copy(source, piece)
     return whole
+
+
+def _side_by_side(first: View, second: View, axis: int) -> View | None:
+    """The two as one view, if the second goes on along the axis where the first ends."""
+    if first.strides[axis] == 0 or first.slice(axis, first.dims[axis], second.dims[axis]) != second:
+        return None
+    return first.slice(axis, 0, first.dims[axis] + second.dims[axis])
 
 
 def _home(r: Lowering, node: Node, order: list[int]) -> View:
