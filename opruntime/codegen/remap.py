@@ -22,9 +22,12 @@ from opruntime.codegen.remap_tables import ABSENT, line_tables, row_tables
 
 Combine = Literal["copy", "sum", "mean", "weighted", "largest"]
 
-_PIECE = 512  # elements; short enough that reading the source and streaming out the target overlap
-_REUSED_PIECE = 2048  # longer, since what neighbouring pieces share is read twice
-_LEAD_BYTES = 2048  # how far ahead to prefetch; the processor loses track of short lines that are read side by side
+_PIECE = 2048  # elements
+_STREAMED_PIECE = 512  # short enough that reading the source and streaming out the target overlap
+_SHORT_LINE = (
+    512  # elements; up to it the processor cannot prefetch lines that are read side by side, so the kernel does
+)
+_LEAD_BYTES = 2048  # how far ahead
 
 
 @dataclass(frozen=True)
@@ -56,16 +59,18 @@ class Remap(Kernel):
         item, last = self.dtype.itemsize, axes[-1]
         source_line, target_line = (length * width for length, width in zip(last.lengths, last.widths(inner)))
         tables = row_tables(axes[:-1], source_line, self.height, divisor, self.dtype)
-        tables |= line_tables(last, inner, self.lanes(machine), _REUSED_PIECE if self.reuses else _PIECE, self.dtype)
-        rows, (_, lengths, shifts, _) = planes * tables["plane_rows"], tables["pieces"].T
+        rows = planes * tables["plane_rows"]
+        moved = (planes * tables["source_plane"] + rows * target_line) * item
+        streams = moved > machine.level3_bytes
+        piece = _STREAMED_PIECE if streams and not self.reuses else _PIECE
+        tables |= line_tables(last, inner, self.lanes(machine), piece, self.dtype)
+        _, lengths, shifts, _ = tables["pieces"].T
         # A band of uncut lines is one run of memory, and is made a whole number of cache lines.
         band = math.lcm(self.height, CACHE_LINE // math.gcd(CACHE_LINE, target_line * item) if len(lengths) == 1 else 1)
         units = ceil_divide(rows, band) * len(lengths)
-        moved = (planes * tables["source_plane"] + rows * target_line) * item
         staging_bytes = ceil_divide((band + 1) * int(lengths.max()) * item, CACHE_LINE) * CACHE_LINE
         kept_bytes = self.reuses * tables["slot_count"] * self.height * self.lanes(machine) * item
         source_block = tables["source_plane"] * self.height // tables["plane_rows"]
-        streams = int(moved > machine.level3_bytes)
         return {
             **tables,
             **share_evenly(machine, threads, units, moved / units / 16 + band * 10),
@@ -75,8 +80,8 @@ class Remap(Kernel):
             "rows": rows,
             "band": band,
             "piece_count": len(lengths),
-            "leads": self._leads(shifts, source_block) * (streams or len(lengths) == 1),
-            "streams": streams,
+            "leads": self._leads(shifts, source_block) * (streams or source_line <= _SHORT_LINE),
+            "streams": int(streams),
         }
 
     def _leads(self, shifts: np.ndarray, source_block: int) -> np.ndarray:
@@ -89,15 +94,20 @@ class Remap(Kernel):
 
 
 def choose_remap(
-    machine: Machine, combine: Combine, dtype: np.dtype, axes: Sequence[AxisMap], inner: Any, likely_rows: int
+    machine: Machine, combine: Combine, dtype: np.dtype, axes: Sequence[AxisMap], inner: Any, rows: int, line: int
 ) -> Remap:
-    """A block fills half of the registers: a total and a stretch for each vector of each of its rows."""
+    """A block fills half of the registers: a total and a stretch for each vector of each of its rows.
+
+    The number of `rows` and the length of a source `line` are guesses, on which only the speed depends.
+    """
     vectors, lanes, last = machine.registers // 4, machine.lanes(dtype), axes[-1]
     keeps_lanes = isinstance(inner, int) and inner % lanes == 0 and not last.interleaves
     whole_vectors = math.gcd(inner // lanes, vectors // 2) if keeps_lanes else 0
     height = vectors // max(whole_vectors, 1)
+    if line > _SHORT_LINE:  # long lines tend to fall on the same cache sets
+        height = min(height, 4)
     reuses = keeps_lanes and len(axes) > 1 and last.overlaps
-    return Remap(combine, dtype, height if 2 * likely_rows > height else 1, whole_vectors, reuses)
+    return Remap(combine, dtype, height if 2 * rows > height else 1, whole_vectors, reuses)
 
 
 class _Emitter:

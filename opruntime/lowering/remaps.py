@@ -65,7 +65,7 @@ def launch_remap(
     """In memory, source and target are dense: `planes`, then one axis for each map, then cells of `inner` elements."""
     source_line, target_line = (length * width for length, width in zip(axes[-1].lengths, axes[-1].widths(inner)))
     rows = planes * dims.product(axis.lengths[1] for axis in axes[:-1])
-    kernel = choose_remap(r.machine, combine, source.dtype, axes, inner, r.estimate(rows))
+    kernel = choose_remap(r.machine, combine, source.dtype, axes, inner, r.estimate(rows), r.estimate(source_line))
     arguments = {
         "source": source,
         "target": target,
@@ -74,7 +74,7 @@ def launch_remap(
         "neutral": r.filled(neutral, source.dtype, source_line if len(axes) > 1 else 1),
     }
     # A launch's sizes are one flat tuple, so the maps are taken apart here and put together again by the schedule.
-    fields = [getattr(axis, field.name) for axis in axes for field in dataclasses.fields(axis)]
+    fields = [field for axis in axes for field in vars(axis).values()]
     schedule = functools.partial(_schedule, kernel, [type(axis) for axis in axes])
     r.launch(Launch(kernel, arguments, schedule, (planes, inner, divisor, *fields)), [target])
 

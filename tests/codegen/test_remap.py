@@ -12,7 +12,7 @@ from opruntime.codegen.remap import Remap
 from tests.support import assert_tiers_agree, make_graph, normal, run
 
 # Short and ragged lines, few and many channels, whole vectors of channels, and lines that are cut into pieces.
-IMAGES = [(2, 3, 9, 15), (1, 17, 7, 33), (1, 1, 2100), (3, 2, 5, 6, 17), (1, 600, 6, 7), (1, 64, 7, 70), (2, 48, 6, 6)]
+IMAGES = [(2, 3, 9, 15), (1, 17, 7, 33), (1, 1, 9000), (3, 2, 5, 6, 17), (1, 2100, 6, 6), (1, 64, 7, 70), (2, 48, 6, 6)]
 POOLS = [
     {"kernel_shape": 3, "pads": 1},
     {"kernel_shape": 2, "strides": 2},
@@ -65,7 +65,7 @@ def test_long_pads_on_any_axis(generated, mode):
         y = b.Pad(x, [1, 0, 700, 0, 0, 1200], mode=mode)
         return y, b.PadGradient(y, [1, 0, 700, 0, 0, 1200], mode=mode)
 
-    assert_tiers_agree(both, normal(2, 3, 2900), tolerance=1e-12)
+    assert_tiers_agree(both, normal(2, 3, 9000), tolerance=1e-12)
 
 
 def test_symbolic_pads_and_a_fed_fill(generated):
@@ -99,6 +99,16 @@ def test_average_pooling(streaming, pool, order):
         assert_tiers_agree(both, x, dy, dynamic=[index % 2])
 
 
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+def test_one_window_over_the_whole_image(generated, order):
+    window = {"kernel_shape": [5, 7], "order": order}
+
+    def pools(b, x):
+        return b.AveragePool(x, **window), b.AveragePool(x, divisor_override=-2, **window), b.MaxPool(x, **window)
+
+    assert_tiers_agree(pools, image((2, 19, 5, 7), order))
+
+
 def test_the_average_of_equal_cells_is_exact(generated):
     x = np.full((1, 2, 20, 20), 255, np.float32)
     y = run(lambda b, x: b.AveragePool(x, kernel_shape=[7, 3], pads=[3, 1, 3, 1]), x, kernels="auto")
@@ -115,7 +125,7 @@ def test_planar_max_pooling(generated, shape):
 
 @pytest.mark.parametrize("size, step", [(4, 2), (2, 2), (3, 5), (7, 1), (20, 7)])
 def test_unfolding(streaming, size, step):
-    problems = [((5, 33), 1), ((2600,), 0), ((2, 41, 3), 1), ((3, 23, 32), -2), ((22, 1100), 0)]
+    problems = [((5, 33), 1), ((9000,), 0), ((2, 41, 3), 1), ((3, 23, 32), -2), ((22, 2100), 0)]
     for index, (shape, dim) in enumerate(problems):
         attributes = {"dim": dim, "size": size, "step": step}
         x = normal(*shape, dtype=np.float32)

@@ -4,6 +4,7 @@ A channels-last image inside a model goes to the stencil kernel, which later ele
 kernel takes the rest, in the layout that they have.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,12 +18,23 @@ from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.remaps import MOST_TAPS, memory_order, remap
 from opruntime.lowering.stencils import channels_last, in_order, slide
-from opruntime.lowering.terms import Term, apply, load
+from opruntime.lowering.terms import Pending, Term, apply, load
 from opruntime.lowering.views import View
 
 
 def _windows(node: Node, image: Value) -> Sequence[Window]:
     return geometry.pooling_windows(image.dims, **node.attrs)[1]
+
+
+def _reduced(r: Lowering, node: Node, op: str) -> View | None:
+    """A pool whose one window is the whole image is a reduction."""
+    x = node.operands[0]
+    axes, windows = geometry.pooling_windows(x.dims, **node.attrs)
+    if not all((w.count, w.begin, w.dilation, w.size) == (1, 0, 1, w.length) for w in windows):
+        return None
+    result = r.reduce(op, Pending(r.term(x, x.dims), x.dims), axes)
+    r.require_same(result.dims, node.output.dims)
+    return result
 
 
 def _suits_stencil(r: Lowering, node: Node) -> bool:
@@ -63,6 +75,8 @@ def _every_window_has_a_cell(node: Node) -> bool:
 
 @lowers("MaxPool", accepts=lambda node: len(node.outputs) == 1 and _every_window_has_a_cell(node))
 def _max_pool(r: Lowering, node: Node) -> View:
+    if (largest := _reduced(r, node, "largest")) is not None:
+        return largest
     if not _suits_stencil(r, node):
         return _remapped(r, node, "largest", Sliding, node.operands[0], -np.inf)
     x, windows, target = _prepare(r, node)
@@ -78,6 +92,9 @@ def _counted_taps(count: int, size: int, stride: int, dilation: int, low: int, h
 
 @lowers("AveragePool")
 def _average_pool(r: Lowering, node: Node) -> View:
+    if (sums := _reduced(r, node, "sum")) is not None:
+        cells = node.attrs["divisor_override"] or math.prod(node.attrs["kernel_shape"])
+        return r.compute(Pending(apply("divide", load(sums), r.number(cells, sums.dtype, sums.dims)), sums.dims))
     if not _suits_stencil(r, node):
         return _remapped(r, node, "mean", Sliding, node.operands[0])
     x, windows, target = _prepare(r, node)
