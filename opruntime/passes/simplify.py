@@ -31,12 +31,20 @@ class Simplifier:
 
     def __call__(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
         if node.is_random:
-            return self._simplify(b, node, inputs)
+            return self._replace(b, node, inputs)
         attributes = tuple(map(_attribute_key, node.attrs.values()))
         key = (node.op, tuple(map(_input_key, inputs)), attributes, len(node.outputs))
         if key not in self._seen:
-            self._seen[key] = self._simplify(b, node, inputs)
+            self._seen[key] = self._replace(b, node, inputs)
         return self._seen[key]
+
+    def _replace(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
+        first = len(b.nodes)
+        outputs = self._simplify(b, node, inputs)
+        if node.op.name != "If":  # the nodes of a branch are the user's own
+            for part in b.nodes[first:]:
+                part.origin = node
+        return outputs
 
     def _simplify(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
         first: Any = inputs[0] if inputs else None
@@ -46,8 +54,7 @@ class Simplifier:
         if peephole is not None and (replacement := peephole(b, node, inputs)) is not None:
             return list(as_tuple(replacement))
         outputs = b.add_node(node.op, inputs, node.attrs, len(node.outputs))
-        added, first_part = b.nodes[-1], len(b.nodes)
-        added.origin = node
+        added = b.nodes[-1]
         if (folded := self._fold(b, added)) is not None:
             return folded
         if node.op.expand is not None and (node.op.kernel is None or self._expands(added, inputs)):
@@ -55,8 +62,6 @@ class Simplifier:
                 results = expand_node(b, added, inputs, rule=self)
             except Error:
                 results = None  # it needs what only a run has; the run expands it, or reports what is wrong
-            for part in b.nodes[first_part:]:
-                part.origin = node
             if results and (node.op.kernel is None or _keeps_shapes(added, results)):
                 return results
         return list(outputs)

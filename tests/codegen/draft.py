@@ -32,7 +32,7 @@ class Draft(random.Random):
         self.b = opruntime.Builder()
         self.symbolic, is_large = self.chance(0.7), self.chance(0.2)
         self.sizes, self.most_elements = (LARGE_SIZES, 300_000) if is_large else (SMALL_SIZES, 10_000)
-        self.float_dtype = F64 if self.chance(0.15) else F32
+        self.float_dtype = self.choices([F32, F64, np.dtype(np.float16)], [16, 3, 1])[0]
         self.values = []
         self.inputs = {}
         """For each input's name: its dtype, its sizes as formulas, and for indices the length of their axis."""

@@ -5,7 +5,8 @@ import contextlib
 import numpy as np
 
 import opruntime
-from opruntime.ir import dims
+from opruntime.ir import TensorType, dims
+from opruntime.ir.rewriting import rewrite
 from tests.codegen.draft import BOOL, DTYPES, I64, Draft, UnsuitableError, need
 
 MOVES = {}
@@ -42,6 +43,9 @@ def random_graph(seed):
     for level in range(d.choice([0, 0, 0, 0, 1, 1, 1, 2])):
         with contextlib.suppress(opruntime.Error):
             graph = _differentiated(d, graph, level)
+    if d.chance(0.08):
+        with contextlib.suppress(opruntime.Error):
+            graph = rewrite(graph, inputs={x: TensorType(x.dtype, None) for x in graph.inputs if d.chance(0.5)})
     return graph, d
 
 
@@ -108,6 +112,39 @@ def with_a_size(d, b):
     size = b.Cast(b.Gather(b.Shape(d.pick(range(1, 6))), 0), to=x.dtype)
     filled = b.ConstantOfShape(b.Shape(x), value=d.array(x.dtype, [1]))
     return _one_of(d, b, "Add Mul")(x, d.choice([size, filled]))
+
+
+@move(2)
+def from_sizes(d, b):
+    """Arithmetic on sizes, and the positions and masks that follow from it alone."""
+    x = d.pick(range(1, 6))
+    rows, columns = (b.Gather(b.Shape(x), axis) for axis in (d.axis(x), -1))
+    size = _one_of(d, b, "Add Sub Mul Div Mod Min Max")(*d.sample([rows - d.randint(0, 3), d.randint(1, 4)], 2))
+    positions, kind = b.Range(0, columns, 1), d.randrange(4)
+    if kind == 0:
+        return b.Slice(x, [0], b.Unsqueeze(size, [0]), [d.axis(x)])
+    if kind == 1:
+        return b.Where(b.Less(positions, size), x, d.partner(x))
+    if kind == 2:
+        return b.Mul(x, b.Trilu(b.ConstantOfShape(b.Shape(x), value=np.ones(1, x.dtype)), size))
+    return x + b.Cast(b.CumSum(positions, 0) if d.chance(0.5) else positions * size, to=x.dtype)
+
+
+@move(0.3)
+def long_chain(d, b):
+    """Longer than one kernel's formula may be."""
+    values = [d.pick(floats=True)]
+    for _ in range(d.randint(30, 80)):
+        other = d.choice(values[-6:]) if d.chance(0.7) else d.uniform(-1, 1)
+        values.append(_one_of(d, b, "Add Sub Max Min")(values[-1] * 0.5, other))
+    return values[-1]
+
+
+@move(3)
+def on_numpy(d, b):
+    """Operators that end a region."""
+    x = d.pick(range(1, 6))
+    return d.choice([b.Atan, lambda x: b.CumSum(x, d.axis(x)), lambda x: b.ArgMax(x, axis=d.axis(x))])(x)
 
 
 # Reductions
@@ -293,21 +330,21 @@ def recurrence(d, b):
     return getattr(b, name)(x, w, r, bias, None, state, hidden_size=hidden, direction=direction, outputs=2)
 
 
-@move(1.5)
+@move(2)
 def quantised(d, b):
     x, (left, right) = d.pick(range(2, 5), floats=True), d.choices([np.dtype(np.uint8), np.dtype(np.int8)], k=2)
     scale, zero = np.array(1 / 16, x.dtype), d.operand(left, [], constant=0.8)
     codes = b.QuantizeLinear(b.Where(b.IsNaN(x), 0, x), scale, zero)
-    if d.chance(0.3):
-        return b.DequantizeLinear(codes, scale, zero)
-    w_zero = d.operand(right, [], constant=0.8) if d.chance(0.5) else None
+    name, window, outputs = "MatMul", {}, d.choice([1, 5, 32, 70])
     if x.rank == 4 and d.chance(0.6):
-        window = _window(d, 2)
-        w = d.operand(right, [d.choice([1, 5, 32]), x.dims[1], *window["kernel_shape"]], constant=0.8)
-        sums = b.ConvInteger(codes, w, zero, w_zero, **window)
-    else:
-        sums = b.MatMulInteger(codes, d.operand(right, [x.dims[-1], d.size()], constant=0.8), zero, w_zero)
-    return b.Cast(sums, to=x.dtype) / 256
+        name, window = "Conv", _window(d, 2)
+    sizes = [outputs, x.dims[1], *window["kernel_shape"]] if window else [x.dims[-1], outputs]
+    w, per_output = d.operand(right, sizes, constant=0.8), d.choice([[], [outputs]])
+    w_zero = d.operand(right, per_output, constant=0.8) if d.chance(0.5) else None
+    if d.chance(0.5):
+        return b.Cast(getattr(b, f"{name}Integer")(codes, w, zero, w_zero, **window), to=x.dtype) / 256
+    weights = b.DequantizeLinear(w, d.array(x.dtype, per_output) / x.dtype.type(8), w_zero, axis=0 if window else 1)
+    return getattr(b, name)(b.DequantizeLinear(codes, scale, zero), weights, **window)
 
 
 # Windows
@@ -351,6 +388,25 @@ def convolution(d, b):
     elif d.chance(0.15):
         x = b.PadImage(x, pads=d.choices([0, 1, 2], k=2 * x.rank - 4), order=order)
     return (b.ConvTranspose if transposed else b.Conv)(x, w, bias, group=groups, order=order, **window)
+
+
+@move(3)
+def wide_block(d, b):
+    """3 x 3 layers with channels enough for Winograd's form, depthwise or not, and what usually follows them."""
+    x, order, _ = _image(d)
+    need(x.rank == 4)
+    channels, attributes = d.choice([16, 24, 32, 33]), {"order": order, "pads": d.choices([1, 1, 1, 0, 2], k=4)}
+    sizes = [d.choice([1, 2]), *(d.choice([d.size(), d.randint(5, 13)]) for _ in range(2))]
+    sizes.insert(1 if order == "NCHW" else 3, channels)
+    y = x if x.dims[1 if order == "NCHW" else 3] == channels else d.input(x.dtype, sizes)
+    for _ in range(d.randint(1, 2)):
+        groups = d.choice([1, 1, channels])
+        w, bias = (d.operand(x.dtype, sizes, 0.8) for sizes in ([channels, channels // groups, 3, 3], [channels]))
+        z = b.Conv(y, w, bias, group=groups, **attributes)
+        d.check_size(z.dims)
+        y = b.Relu(z + y if z.dims == y.dims else z)
+        d.values.append(z)
+    return y
 
 
 @move(5)

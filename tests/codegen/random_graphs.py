@@ -12,6 +12,7 @@ import contextlib
 import copy
 import dataclasses
 import faulthandler
+import functools
 import json
 import os
 import signal
@@ -23,17 +24,20 @@ from unittest import mock
 import numpy as np
 
 import opruntime
-from opruntime.codegen import language, machine
+from opruntime.codegen import compiler, kernel, language, machine
+from opruntime.ir import TensorType
 from opruntime.ir.registry import as_tuple
 from opruntime.runtime import native_step, program, table, tuning
 from opruntime.runtime.context import Settings
+from opruntime.runtime.numpy_step import bound_kernel
 from tests.codegen.moves import random_graph
 
 _GRAPHS_IN_A_PROCESS = 200  # compiled code is never unloaded
 _PATIENCE = 20  # seconds of CPU time for a graph, besides those for its feeds
+_TRIALS = 24
 _EXACT = """Add Sub Mul Div Neg Abs Relu Sqrt Floor Ceil Round Sign Reciprocal Max Min Where Clip Cast Identity
     ReduceMax ReduceMin MaxPool GlobalMaxPool Transpose Reshape Flatten Squeeze Unsqueeze Expand Tile Slice Concat Split
-    Gather Pad PadImage Unfold Compress ConstantOfShape CheckShape DequantizeLinear""".split()  # noqa: SIM905
+    Gather Pad PadImage Unfold Compress ConstantOfShape CheckShape""".split()  # noqa: SIM905
 """Operators that give the same bits on both tiers, from the same bits."""
 _POINTWISE = {"Exp", "Log", "Sigmoid", "Tanh", "Erf", "Pow", "Softplus", "Softmax"}
 """Operators whose error is a share of each result, rather than of the largest."""
@@ -64,30 +68,37 @@ def _machines():
 def check_graph(seed, feed_count, tally):
     """Raise an AssertionError if the tiers differ. `tally` counts cases, and how the plans fared."""
     graph, draft = random_graph(seed)
-    # Unless all regions are generated, the small ones fall to NumPy, and the stages alternate.
-    with _generated_code(draft.choice(_machines()), draft.choice([-1, -1, -1, -1, 200]), tally):
+    with _generated_code(draft, tally):
         plain = _outcome(opruntime.Session, graph, 1, "numpy")
-        # Constants that are not folded are computed by the plan's setup.
-        with mock.patch.object(opruntime.limits, "folded_bytes", draft.choice([-(2**60), *[2**30] * 4])):
-            twin = copy.deepcopy(graph)
-            tuned = _outcome(opruntime.Session, twin, draft.randint(1, 3))
+        twin, folded_bytes = copy.deepcopy(graph), draft.choice([-(2**60), *[2**30] * 4])
+        tuned = _session(twin, draft.randint(1, 3), folded_bytes)
         if isinstance(plain, opruntime.Error):
             return
         assert not isinstance(tuned, opruntime.Error), f"only the tuned plan was refused: {tuned}"
-        results = []
+        results, scans = [], any(node.op.name == "Scan" for node in graph.nodes)
         for _ in range(feed_count if draft.symbolic else max(feed_count // 4, 2)):
             feeds = draft.feeds()
+            if scans and not all(x.size for x in feeds.values()):
+                continue  # with no iteration, a row's size is 0 unless the plan can tell it, as only a tuned one may
             try:
                 outputs = _check_case(graph, plain, tuned, feeds, tally)
             except Exception as error:
                 error.add_note(f"seed {seed}, with { {name: x.shape for name, x in feeds.items()} }")
                 raise
             results += [(feeds, outputs)] if outputs and len(results) < 4 else []
+        if draft.chance(0.3):
+            tuned = _session(twin, draft.randint(1, 3), folded_bytes)
         for feeds, outputs in results:
             again = tuned.run(None, feeds)
             assert all(a.tobytes() == b.tobytes() for a, b in zip(again, outputs)), f"seed {seed} gave other bits"
         for own, original in zip(twin.constants, graph.constants):
             assert own.const.tobytes() == original.const.tobytes(), f"seed {seed} lost the weight {own.name}"
+
+
+def _session(graph, threads, folded_bytes):
+    """Constants that are not folded are computed by the plan's setup."""
+    with mock.patch.object(opruntime.limits, "folded_bytes", folded_bytes):
+        return _outcome(opruntime.Session, graph, threads)
 
 
 def _check_case(graph, plain, tuned, feeds, tally):
@@ -100,17 +111,18 @@ def _check_case(graph, plain, tuned, feeds, tally):
         assert isinstance(actual, opruntime.Error), f"only the NumPy tier refused: {expected}"
         return None
     assert not isinstance(actual, opruntime.Error), f"only the tuned plan refused: {actual}"
-    assert [(y.dtype, y.shape) for y in actual] == [(y.dtype, y.shape) for y in expected]
-    wrong = [_differences(got, wanted, 0) for got, wanted in zip(actual, expected)]
-    if any(cells.any() for cells in wrong):
-        tally["ill-conditioned"] += 1
-        for value, got, wanted, spread in zip(graph.outputs, actual, expected, _spreads(graph, feeds, expected)):
-            cells = _differences(got, wanted, 4 * spread)
-            assert not cells.any(), (
-                f"{value.name} differs in {cells.sum()} of {cells.size} cells, from {np.argwhere(cells)[0]}: "
-                f"{got[cells][:4]} against {wanted[cells][:4]}"
-            )
-    return actual
+    types, wanted_types = ([(y.dtype.name, y.shape) for y in outputs] for outputs in (actual, expected))
+    assert types == wanted_types, f"{types} against {wanted_types}"
+    for trial, spreads in enumerate(_spreads(graph, feeds, expected)):
+        wrong = [_differences(got, wanted, 4 * spread) for got, wanted, spread in zip(actual, expected, spreads)]
+        if not any(cells.any() for cells in wrong):
+            tally["ill-conditioned"] += trial > 0
+            return actual
+    value, got, wanted, cells = next(row for row in zip(graph.outputs, actual, expected, wrong) if row[-1].any())
+    raise AssertionError(
+        f"{value.name} differs in {cells.sum()} of {cells.size} cells, from {np.argwhere(cells)[0]}: "
+        f"{got[cells][:4]} against {wanted[cells][:4]}"
+    )
 
 
 def _outcome(function, *arguments):
@@ -142,38 +154,57 @@ def _differences(actual, expected, allowance):
     return _distance(actual, expected) > allowance
 
 
-def _spreads(graph, feeds, expected, trials=12):
-    """How far each result moves when every inexact operator rounds differently: a Floor or a Div can make that far."""
-    noise, settings = np.random.default_rng(0), Settings(1, generates=False)
-    kernels = [program.kernel_for(node, settings) for node in graph.nodes]
+def _spreads(graph, feeds, expected):
+    """How far each result has moved, after each further run in which the inexact operators round differently.
+
+    After a Floor, a Div or a comparison, that can be far.
+    """
     spreads = [np.zeros(y.shape) for y in expected]
-    for _ in range(trials):
-        arrays = {value: feeds.get(value.name, value.const) for value in (*graph.inputs, *graph.constants)}
+    yield spreads
+    noise = np.random.default_rng(0)
+    for _ in range(_TRIALS):
         with np.errstate(all="ignore"):
-            for node, kernel in zip(graph.nodes, kernels):
-                inputs = [value and arrays[value] for value in node.inputs]
-                for value, result in zip(node.outputs, as_tuple(kernel(*inputs))):
-                    arrays[value] = _disturbed(node, inputs, np.asarray(result, value.dtype), noise)
-            for spread, value, wanted in zip(spreads, graph.outputs, expected):
-                moved = _distance(arrays[value], wanted) if arrays[value].shape == wanted.shape else np.inf
-                np.maximum(spread, moved, out=spread)
-    return spreads
+            results = _run_disturbed(graph, noise, *(feeds.get(value.name) for value in graph.inputs))
+        for spread, result, wanted in zip(spreads, results, expected):
+            np.maximum(spread, _distance(result, wanted) if result.shape == wanted.shape else np.inf, out=spread)
+        yield spreads
+
+
+def _run_disturbed(graph, noise, *feeds):
+    arrays = {value: value.const for value in graph.constants} | dict(zip(graph.inputs, feeds))
+    for node in graph.nodes:
+        bodies = {name: functools.partial(_run_disturbed, body, noise) for name, body in node.subgraphs.items()}
+        compute = bound_kernel(node, bodies) if bodies else program.kernel_for(node, Settings(1, generates=False))
+        inputs = [value and arrays[value] for value in node.inputs]
+        for value, result in zip(node.outputs, as_tuple(compute(*inputs))):
+            is_tensor = isinstance(value.type, TensorType)
+            arrays[value] = _disturbed(node, inputs, np.asarray(result, value.dtype), noise) if is_tensor else result
+    return [arrays[value] for value in graph.outputs]
 
 
 def _disturbed(node, inputs, result, noise):
-    if node.op.name in _EXACT or result.dtype.kind != "f":
+    if node.op.name in _EXACT or node.subgraphs or result.dtype.kind != "f":
         return result
-    terms = [x for x in (result, *inputs) if x is not None and x.dtype.kind == "f"]
-    scale = np.abs(np.nan_to_num(result, posinf=0, neginf=0))
+    if node.op.name in ("ConvTranspose", "ConvInputGradient") and not np.isfinite(inputs[1]).all():
+        return np.full_like(result, np.nan)  # generated code also multiplies such a weight by the zeros round the image
+    scale = np.abs(np.nan_to_num(result, posinf=0, neginf=0)).astype(np.float64)
     if node.op.name not in _POINTWISE:
+        terms = [x for x in (result, *inputs) if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
         summed = max(x.size for x in terms) / max(result.size, 1)
         scale = max(map(_largest, terms)) * max(summed**0.5 / 4, 1)
-    return np.asarray(result + noise.uniform(-1, 1, result.shape) * _rounding(result.dtype) * scale, result.dtype)
+    error = _rounding(result.dtype) * scale
+    disturbed = result + noise.uniform(-1, 1, result.shape) * error
+    if noise.random() < 0.25:  # terms may also cancel exactly
+        disturbed = np.where(np.abs(result) < error, 0, disturbed)
+    return np.asarray(disturbed, result.dtype)
 
 
 @contextlib.contextmanager
-def _generated_code(target, smallest_region, tally):
+def _generated_code(draft, tally):
     """Generate code for everything, with guard bytes, and count the times that a session quietly does without."""
+    target = draft.choice(_machines())
+    smallest_region = draft.choice([-1, -1, -1, -1, 200])  # the smaller ones fall to NumPy, so that stages alternate
+    task_cycles = draft.choice([kernel.TASK_CYCLES, 100, 1])  # so that small problems are cut into many tasks too
     make_plan, run_tuned, run_step = tuning.tuned_plan, program.Program._run_tuned, native_step.NativeStep.__call__
 
     def counted_plan(*arguments):
@@ -192,9 +223,15 @@ def _generated_code(target, smallest_region, tally):
         tally["native calls"] += 1
         run_step(*arguments)
 
+    def counted_load(routine, target, load=compiler.load):
+        tally[f"uses of {type(routine).__name__}"] += 1
+        return load(routine, target)
+
     with (
+        mock.patch.object(compiler, "load", counted_load),
         mock.patch.object(machine, "current", lambda: target),
         mock.patch.object(language.Function, "intrinsic", _in_host_instructions),
+        mock.patch.object(kernel, "TASK_CYCLES", task_cycles),
         mock.patch.object(program, "TINY", 0),
         mock.patch.object(program.Program, "_run_tuned", counted_run),
         mock.patch.object(native_step.NativeStep, "__call__", counted_step),

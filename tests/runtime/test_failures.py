@@ -31,16 +31,16 @@ COMPOSITES = {
 }
 
 
-@pytest.mark.parametrize("name", ["", "mine"])
+@pytest.mark.parametrize(("name", "dtype"), [("", np.float32), ("mine", np.float32), ("", np.float16)])
 @pytest.mark.parametrize("operator", COMPOSITES)
-def test_a_fault_inside_a_composite_names_the_users_node(kernels, operator, name):
+def test_a_fault_inside_a_composite_names_the_users_node(kernels, operator, name, dtype):
     b = opruntime.Builder()
     b.node_name = name
-    y = COMPOSITES[operator](b, b.input("x", np.float32, [2, None]), b.input("other", np.float32, [None]))
+    y = COMPOSITES[operator](b, b.input("x", dtype, [2, None]), b.input("other", dtype, [None]))
     label = rf"node 'mine' \({operator}\)" if name else f"the {operator} node of 'result'"
     with pytest.raises(opruntime.Error, match=f"^{label}"):
         opruntime.Session(b.build(y), kernels=kernels).run(
-            None, {"x": np.ones((2, 4), np.float32), "other": np.ones(3, np.float32)}
+            None, {"x": np.ones((2, 4), dtype), "other": np.ones(3, dtype)}
         )
 
 
