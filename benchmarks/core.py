@@ -165,7 +165,7 @@ def measure(name: str, quick: bool) -> Row:
     peers: dict[str, Setup] = {runtimes.PYTORCH: lambda: in_pytorch}
     if case.in_onnx:
         peers[runtimes.ORT] = on_feeds(partial(runtimes.onnx_runtime, case.in_onnx), feeds)
-    return compare(
+    row = compare(
         name,
         on_feeds(partial(our_model, case, "auto"), feeds),
         peers,
@@ -174,6 +174,10 @@ def measure(name: str, quick: bool) -> Row:
         context={"NumPy tier": on_feeds(partial(our_model, case, "numpy"), feeds)},
         limits={"copy": copy_limit(math.prod(case.input_shape) + in_pytorch()[0].size)},
     )
+    # On a busy machine PyTorch's threads can end up on one core, where every call takes whole time slices.
+    if row.ours is not None and row.context["copy"] > 3 * row.ours:
+        row.notes.append("the copy ran far too slowly, so PyTorch was disturbed and this ratio means nothing")
+    return row
 
 
 BENCHMARK = command.Benchmark("Core operators", "geometric mean ≥ 6×, no row below 1×", CASES, measure)

@@ -157,8 +157,10 @@ class _Emitter:
         plane, row_in_plane = k.unravel(row, [0, k.size("plane_rows")])
         taps = self._range("tap_ends", row_in_plane)
         self._list_lines(plane, exists, *taps)
-        with k.loop(0, length, lanes) as column:
-            vector = first_vector + column // lanes
+        following = k.variable(first_vector)
+        with k.loop(0, length, k.size("advance")) as column:  # idle lanes are stored too, and then overwritten
+            vector = following.value
+            following.value += 1
             totals = [k.variable(self.neutral) for _ in range(self.height)]
             with k.loop(*self._range("load_ends", vector)) as load:
                 read = functools.partial(self._across_lines, k.pointer("loads", I64)[load] + shift, lead, *taps)

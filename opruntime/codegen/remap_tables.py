@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from opruntime.codegen.axis_maps import AxisMap, Links
-from opruntime.codegen.kernel import ceil_divide
 from opruntime.kernels import memory
 
 ABSENT = -1
@@ -53,23 +52,39 @@ def row_tables(axes: Sequence[AxisMap], line: int, height: int, divisor: int, dt
 def line_tables(axis: AxisMap, inner: int, lanes: int, piece: int, dtype: np.dtype) -> dict[str, Any]:
     """The line as `pieces` of about `piece` elements: (first target, length, shift of the sources, first vector).
 
-    Pieces that differ only by their shift share their vectors.
+    Pieces that differ only by their shift share their vectors. A vector holds `advance` targets: where windows
+    overlap within a vector, leaving its last lanes idle can spare the extra load that only they would need.
     """
+    advances = {lanes, lanes - lanes // 8, lanes - lanes // 4} if axis.overlaps and inner < lanes // 4 else {lanes}
+    options = [_line_tables(axis, inner, lanes, advance, piece, dtype) for advance in sorted(advances, reverse=True)]
+    return min(options, key=_cost)
+
+
+def _cost(tables: dict[str, Any]) -> int:
+    """About how long a line takes, in picks."""
+    _, lengths, _, first = tables["pieces"].T
+    vectors = -(-lengths // tables["advance"])
+    loads = tables["load_ends"][np.stack([first, first + vectors])]
+    return 2 * vectors.sum() + np.diff(3 * loads + tables["pick_ends"][loads], axis=0).sum()
+
+
+def _line_tables(axis: AxisMap, inner: int, lanes: int, advance: int, piece: int, dtype: np.dtype) -> dict[str, Any]:
     (source_width, width), count = axis.widths(inner), axis.lengths[1]
     longest = piece * max(1, count * width // (_MOST_PIECES * piece))
-    runs, run_kinds, run_shifts, typical_runs = _cut_axis(axis, _cells_in_piece(axis, width, longest, lanes))
+    runs, run_kinds, run_shifts, typical_runs = _cut_axis(axis, _cells_in_piece(axis, width, longest, advance))
     parts, part_kinds, part_shifts, typical_parts = _cut_cell(axis, inner, longest)
     links, divisors, first_vectors = [], [], [0]
     for start, stop, shift in typical_runs:
         cells = axis.links(start, stop, source_width)
         for within in typical_parts:
-            elements = np.arange(len(within)) + first_vectors[-1] * lanes
-            targets = np.add.outer(cells.targets * len(within), elements).ravel()
+            vector, lane = np.divmod(np.arange((stop - start) * len(within)), advance)
+            places, vectors = vector * lanes + lane, int(vector[-1]) + 1
+            targets = places.reshape(-1, len(within))[cells.targets].ravel() + first_vectors[-1] * lanes
             sources = np.add.outer(cells.sources - shift * source_width, within).ravel()
             links.append(Links(targets, sources, cells.weights.repeat(len(within))))
-            used = axis.divisors(start, stop).repeat(len(within))
-            divisors += [used, np.ones(-len(used) % lanes)]
-            first_vectors.append(first_vectors[-1] + ceil_divide(len(used), lanes))
+            divisors.append(np.ones(vectors * lanes))
+            divisors[-1][places] = axis.divisors(start, stop).repeat(len(within))
+            first_vectors.append(first_vectors[-1] + vectors)
     columns = (
         np.add.outer(runs[:-1] * width, parts[:-1]),
         np.outer(np.diff(runs), np.diff(parts)),
@@ -79,6 +94,7 @@ def line_tables(axis: AxisMap, inner: int, lanes: int, piece: int, dtype: np.dty
     tables = _vector_tables(Links(*map(np.concatenate, zip(*links))), first_vectors[-1], lanes, dtype)
     return {
         "pieces": np.stack(columns, axis=-1, dtype=np.int64).reshape(-1, 4),
+        "advance": advance,
         "divisors": _aligned(np.concatenate(divisors), dtype),
         **tables,
         **_shared_loads(tables["loads"], tables["load_ends"][first_vectors]),

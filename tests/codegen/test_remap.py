@@ -150,6 +150,12 @@ def test_a_channels_last_view_is_never_transposed(generated):
     assert kernels_used(net, x) == ["Remap", "Stencil", "Remap", "Remap"]
 
 
+@pytest.mark.parametrize("pool", POOLS)
+def test_channels_last_pooling_inside_a_model(generated, pool):
+    attributes = {**on_each_axis(pool, 2), "order": "NHWC"}
+    assert_tiers_agree(lambda b, x: b.Relu(b.AveragePool(x, **attributes)), normal(2, 8, 11, 19, dtype=np.float32))
+
+
 def test_constant_padding_and_cropping_inside_a_model(generated):
     def net(b, x):
         return b.Relu(b.Pad(b.Pad(x * 2.0, [0, 1, 2, 0, 3, 0], np.float32(7)), [0, -2, 0, -1, 0, -1]))

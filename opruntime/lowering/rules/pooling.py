@@ -6,6 +6,7 @@ kernel takes the rest, in the layout that they have.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -84,10 +85,9 @@ def _max_pool(r: Lowering, node: Node) -> View:
     return in_order(target, node.attrs["order"], node.output.rank)
 
 
-def _counted_taps(count: int, size: int, stride: int, dilation: int, low: int, high: int) -> np.ndarray:
-    """For each window, how many of its taps lie in [low, high); at least 1, so that an empty window averages to 0."""
-    cells = np.arange(count)[:, None] * stride + np.arange(size) * dilation
-    return np.maximum(((cells >= low) & (cells < high)).sum(axis=1), 1)
+def _divisors(*fields: Any) -> np.ndarray:
+    axis = Sliding(*fields)
+    return axis.divisors(0, axis.count)
 
 
 @lowers("AveragePool")
@@ -100,8 +100,7 @@ def _average_pool(r: Lowering, node: Node) -> View:
     x, windows, target = _prepare(r, node)
     divisor = r.number(node.attrs["divisor_override"] or 1, x.dtype, target.dims)
     for axis, w in enumerate(windows if node.attrs["divisor_override"] is None else (), 1):
-        span = (0, w.begin + w.length + w.end) if node.attrs["count_include_pad"] else (w.begin, w.begin + w.length)
-        taps = r.table(x.dtype, [w.count], _counted_taps, w.count, w.size, w.stride, w.dilation, *span)
+        taps = r.table(x.dtype, [w.count], _divisors, *vars(w).values(), node.attrs["count_include_pad"])
         along_axis = taps.restride(target.dims, [taps.strides[0] * (other == axis) for other in range(target.rank)])
         divisor = apply("multiply", divisor, load(along_axis))
     slide(r, "sum", x, windows, target, term=apply("divide", Term("source", x.dtype), divisor))
