@@ -324,7 +324,8 @@ def recurrence(d, b):
     x, hidden = d.pick([3], floats=True), d.choice([1, 3, 8, 16, 20])
     name, gates = d.choice([("RNN", 1), ("GRU", 3), ("LSTM", 4)])
     direction, count = d.choice([("forward", 1), ("reverse", 1), ("bidirectional", 2)])
-    w, r = (d.operand(x.dtype, [count, gates * hidden, n], constant=0.9) * 0.25 for n in (x.dims[2], hidden))
+    gain = 0.4 / hidden**0.5  # with more, rounding errors grow from step to step
+    w, r = (d.operand(x.dtype, [count, gates * hidden, n], constant=0.9) * gain for n in (x.dims[2], hidden))
     bias = d.operand(x.dtype, [count, 2 * gates * hidden], constant=0.9) if d.chance(0.5) else None
     state = d.operand(x.dtype, [count, x.dims[1], hidden]) if d.chance(0.3) else None
     return getattr(b, name)(x, w, r, bias, None, state, hidden_size=hidden, direction=direction, outputs=2)

@@ -111,14 +111,14 @@ def _check_case(graph, plain, tuned, feeds, tally):
         assert isinstance(actual, opruntime.Error), f"only the NumPy tier refused: {expected}"
         return None
     assert not isinstance(actual, opruntime.Error), f"only the tuned plan refused: {actual}"
-    types, wanted_types = ([(y.dtype.name, y.shape) for y in outputs] for outputs in (actual, expected))
-    assert types == wanted_types, f"{types} against {wanted_types}"
+    assert [y.dtype for y in actual] == [y.dtype for y in expected]
     for trial, spreads in enumerate(_spreads(graph, feeds, expected)):
         wrong = [_differences(got, wanted, 4 * spread) for got, wanted, spread in zip(actual, expected, spreads)]
         if not any(cells.any() for cells in wrong):
             tally["ill-conditioned"] += trial > 0
             return actual
     value, got, wanted, cells = next(row for row in zip(graph.outputs, actual, expected, wrong) if row[-1].any())
+    assert got.shape == wanted.shape, f"{value.name} has shape {got.shape}, not {wanted.shape}"
     raise AssertionError(
         f"{value.name} differs in {cells.sum()} of {cells.size} cells, from {np.argwhere(cells)[0]}: "
         f"{got[cells][:4]} against {wanted[cells][:4]}"
@@ -141,7 +141,9 @@ def _largest(array):
 
 
 def _distance(a, b):
-    """How far apart each pair is: zero for two NaNs, and infinite for one."""
+    """How far apart each pair is: zero for two NaNs, and infinite for one. Even a shape may hang on rounding."""
+    if a.shape != b.shape:
+        return np.array(np.inf)
     with np.errstate(all="ignore"):
         same = (a == b) | ((a != a) & (b != b))
         apart = np.abs(a.astype(np.float64) - b.astype(np.float64))
@@ -151,7 +153,7 @@ def _distance(a, b):
 def _differences(actual, expected, allowance):
     if expected.dtype.kind == "f":
         allowance = allowance + 4 * _rounding(expected.dtype) * _largest(expected) + np.finfo(expected.dtype).tiny
-    return _distance(actual, expected) > allowance
+    return np.asarray(_distance(actual, expected) > allowance)
 
 
 def _spreads(graph, feeds, expected):
@@ -159,14 +161,13 @@ def _spreads(graph, feeds, expected):
 
     After a Floor, a Div or a comparison, that can be far.
     """
-    spreads = [np.zeros(y.shape) for y in expected]
+    spreads = [0.0] * len(expected)
     yield spreads
     noise = np.random.default_rng(0)
     for _ in range(_TRIALS):
         with np.errstate(all="ignore"):
             results = _run_disturbed(graph, noise, *(feeds.get(value.name) for value in graph.inputs))
-        for spread, result, wanted in zip(spreads, results, expected):
-            np.maximum(spread, _distance(result, wanted) if result.shape == wanted.shape else np.inf, out=spread)
+        spreads = [np.maximum(spread, _distance(y, wanted)) for spread, y, wanted in zip(spreads, results, expected)]
         yield spreads
 
 
@@ -193,7 +194,7 @@ def _disturbed(node, inputs, result, noise):
         summed = max(x.size for x in terms) / max(result.size, 1)
         scale = max(map(_largest, terms)) * max(summed**0.5 / 4, 1)
     error = _rounding(result.dtype) * scale
-    disturbed = result + noise.uniform(-1, 1, result.shape) * error
+    disturbed = result + noise.uniform(-1, 1, result.shape) * noise.choice([1, 1, 1 / 16]) * error
     if noise.random() < 0.25:  # terms may also cancel exactly
         disturbed = np.where(np.abs(result) < error, 0, disturbed)
     return np.asarray(disturbed, result.dtype)
