@@ -30,7 +30,7 @@ def as_dtype(dtype: Any) -> np.dtype:
             found = np.dtype(dtype)
         except TypeError as error:
             raise Error(f"{dtype!r} is not a dtype") from error
-        found = STRING if found.kind in "UST" else found.newbyteorder("=")
+        found = STRING if found.kind in "UST" else found if found.isnative else found.newbyteorder("=")
     if found is None or found not in _CODES:
         raise Error(f"{dtype!r} is not an element type that ONNX has")
     return found

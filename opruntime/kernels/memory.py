@@ -1,10 +1,11 @@
 """Output buffers. Large ones are recycled, since page faults on fresh memory can cost more than the kernel."""
 
 import collections
+import functools
 import math
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ _SPARE_BYTES = 1 << 26  # idle memory that is kept however little is in use
 
 # Blocks come back from finalizers, on any thread and at any moment, so only atomic deque operations touch them.
 _idle: dict[int, collections.deque[mmap.mmap]] = collections.defaultdict(collections.deque)
+_leased: dict[int, tuple[Any, mmap.mmap, collections.deque[mmap.mmap]]] = {}
 
 
 def check_size(shape: Sequence[int], dtype: Any) -> int:
@@ -34,10 +36,16 @@ def check_size(shape: Sequence[int], dtype: Any) -> int:
 
 def empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """An uninitialised array. Its memory is reused once the last view of it is dropped."""
+    return allocator(shape, dtype)()
+
+
+def allocator(shape: Sequence[int], dtype: Any) -> Callable[[], np.ndarray]:
+    """`empty`, for a caller that wants many alike."""
     size = check_size(shape, dtype)
     if size < _SMALLEST_RECYCLED or np.dtype(dtype).hasobject:
-        return np.empty(shape, dtype)
-    return _lease(size)[:size].view(dtype).reshape(shape)
+        return functools.partial(np.empty, shape, dtype)
+    step = 1 << (size.bit_length() - 3)  # four classes to each doubling; pages that are never touched cost nothing
+    return functools.partial(_lease, shape, dtype, -(-size // step) * step)
 
 
 def zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
@@ -55,17 +63,21 @@ def permanent(size: int) -> np.ndarray:
     return spare[start : start + size]
 
 
-def _lease(size: int) -> np.ndarray:
-    step = 1 << (size.bit_length() - 3)  # four classes to each doubling; pages that are never touched cost nothing
-    capacity = -(-size // step) * step
+def _lease(shape: Sequence[int], dtype: Any, capacity: int) -> np.ndarray:
     try:
         block = _idle[capacity].pop()
     except IndexError:
         _trim(max(_SPARE_BYTES - capacity, 0))
         block = _map(capacity)
-    lease = np.frombuffer(block, np.uint8)  # every view names this array as its base
-    weakref.finalize(lease, _idle[capacity].append, block).atexit = False
-    return lease
+    array = np.ndarray(shape, dtype, block)  # every view names this array as its base, and keeps it alive
+    watcher = weakref.ref(array, _give_back)
+    _leased[id(watcher)] = watcher, block, _idle[capacity]
+    return array
+
+
+def _give_back(watcher: weakref.ref[np.ndarray], take: Callable[..., Any] = _leased.pop) -> None:
+    _, block, idle = take(id(watcher))  # bound early, since arrays may outlive this module at exit
+    idle.append(block)
 
 
 def _trim(allowance: int) -> None:

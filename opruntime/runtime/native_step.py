@@ -27,7 +27,6 @@ from opruntime.runtime.sizes import PerSizes, Sizes, symbols_in
 from opruntime.runtime.table import Bound, Table
 from opruntime.runtime.weights import Holders, allocate_constants, run_setup
 
-_SMALL_OUTPUT = 1 << 16  # bytes; too few to be worth recycling
 _DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_int64.from_address
 _CANARY = 0xFF  # as a float it is NaN, so reading it shows too
 
@@ -94,11 +93,10 @@ class NativeStep:
         for symbolic, (_, dtype, _) in zip(self._output_shapes, self._outputs):
             shape = tuple(dims.evaluate_all(symbolic, sizes))
             try:
-                size = memory.check_size(shape, dtype)
+                allocate = memory.allocator(shape, dtype)
             except Error:
                 raise PlanDoesNotApplyError(because_of_data=True) from None  # the NumPy tier names the node
-            allocate = _guarded_empty if table.GUARD_BYTES else np.empty if size < _SMALL_OUTPUT else memory.empty
-            allocators.append(functools.partial(allocate, shape, dtype))
+            allocators.append(functools.partial(_guarded_empty, shape, dtype) if table.GUARD_BYTES else allocate)
         bound = self._table.bind(sizes)
         if bound.scratch_bytes > limits.tensor_bytes:
             raise PlanDoesNotApplyError(because_of_data=True)
