@@ -1,5 +1,6 @@
 """Gathers and scatters. Each works out flat row numbers, and then moves whole rows."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from opruntime.kernels.precision import accumulator
 REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
 _UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum, "mean": np.add}
 _CELLS_IN_CACHE = 1 << 15
+_WIDE_ROW = 32
 
 
 def from_front(indices: np.ndarray, length: int) -> np.ndarray:
@@ -106,8 +108,33 @@ def _working_dtype(dtype: np.dtype, reduction: str) -> np.dtype:
 def _combine(ufunc: np.ufunc, table: np.ndarray, rows: np.ndarray, updates: np.ndarray) -> None:
     """Fold each row of updates into its row of the table, in order. `ufunc.at` is fast only on single cells."""
     width = table.shape[1]
+    if width >= _WIDE_ROW and updates.size >= GRAIN:
+        left = _combine_in_rounds(ufunc, table, rows, updates)
+        rows, updates = rows[left], updates[left]
     columns, step = np.arange(width), max(1, _CELLS_IN_CACHE // max(width, 1))
     for start in range(0, rows.size, step):
         some = slice(start, start + step)
         cells = rows[some] if width == 1 else (rows[some, None] * width + columns).ravel()
         ufunc.at(table.ravel(), cells, updates[some].astype(table.dtype, copy=False).ravel())
+
+
+def _combine_in_rounds(ufunc: np.ufunc, table: np.ndarray, rows: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    """Fold in every row's first update, then its second, and so on: within a round no two meet, so whole rows move.
+
+    Stops when rounds get small, and gives the positions of the updates that are left.
+    """
+    width = table.shape[1]
+    waiting = np.argsort(rows * rows.size + np.arange(rows.size))  # by row, then in the order given
+
+    def fold(positions: np.ndarray, some: slice) -> None:
+        targets = rows[positions[some]]
+        block = table.take(targets, 0)
+        table[targets] = ufunc(block, updates[positions[some]].astype(table.dtype, copy=False), out=block)
+
+    while True:
+        is_first = np.diff(rows[waiting], prepend=-1) != 0
+        due = waiting[is_first]
+        if due.size * width < max(_CELLS_IN_CACHE // 8, 4 * waiting.size):
+            return waiting
+        parallel_for(due.size, functools.partial(fold, due), due.size * width, -(-GRAIN // 2 // width))
+        waiting = waiting[~is_first]

@@ -83,6 +83,19 @@ def minimum(x: np.ndarray, axes: Axes) -> np.ndarray:
     return _reduce(np.minimum, x, axes, x.dtype, initial=_range(x.dtype)[1])
 
 
+def first_extreme(x: np.ndarray, axis: int, largest: bool) -> np.ndarray:
+    """The position of the first maximum or minimum along the axis, which is kept. NaN beats every number."""
+    length = x.shape[axis]
+    longest = 8 if abs(x.strides[axis]) == x.itemsize else np.iinfo(np.uint8).max
+    if length > longest or x.size < _SHORTEST_ROW * length or x.dtype.kind not in "fiu":
+        return (np.argmax if largest else np.argmin)(x, axis, keepdims=True)
+    # NumPy searches one lane at a time, which is slow for many short ones, so compare whole slices instead.
+    slices = np.ascontiguousarray(np.moveaxis(x, axis, 0)).reshape(length, -1)
+    wins = (slices == (slices.max(0) if largest else slices.min(0))) | (slices != slices)
+    from_end = (wins * np.arange(length, 0, -1, np.uint8)[:, None]).max(0)
+    return (length - from_end).astype(np.int64).reshape(reduced_shape(x.shape, (axis % x.ndim,)))
+
+
 def _range(dtype: np.dtype) -> tuple[Any, Any]:
     if dtype == BOOL:
         return False, True

@@ -1,5 +1,6 @@
 """Running sums and products along an axis, and the linear recurrence that their gradients need."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,12 @@ from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Node, Parameter, Schema, Type, Value, dims, register, shapes
 from opruntime.ir.schema import FLOATS, INTEGERS
 from opruntime.ir.types import BOOL, FLOAT64, INT64
-from opruntime.kernels import reductions
+from opruntime.kernels import memory, reductions
 from opruntime.kernels.precision import accumulator, widened
 from opruntime.ops.common import cast
 from opruntime.ops.elementwise import finite_or_zero, in_float32, same_type_with_axis, unary_gradient
+
+_SHORTEST_RUN, _SMALLEST_SLICE = 16, 200  # adjacent elements, and elements in all, that repay a call for each slice
 
 
 def _infer_along_axis(x: Value, axis: Value, **_: Any) -> Type:
@@ -31,16 +34,25 @@ def _in_scan_order(x: np.ndarray, axis: int, reverse: int) -> np.ndarray:
 def _running(ufunc: np.ufunc) -> Callable[..., np.ndarray]:
     def kernel(x: np.ndarray, axis: np.ndarray, *, exclusive: int, reverse: int) -> np.ndarray:
         index = shapes.axis_index(axis.item(), x.ndim)
+        # `accumulate` takes one element at a time, so across an outer axis it is quicker to combine whole slices.
+        is_wide = math.prod(x.shape[index + 1 :]) >= _SHORTEST_RUN and x.size > _SMALLEST_SLICE * x.shape[index]
 
         def scan(block: np.ndarray) -> np.ndarray:
-            y = np.empty(block.shape, accumulator(x.dtype))
+            y = memory.empty(block.shape, accumulator(x.dtype))
             source, target = _in_scan_order(block, index, reverse), _in_scan_order(y, index, reverse)
             if exclusive:
                 target[:1] = ufunc.identity
                 source, target = source[:-1], target[1:]
-            ufunc.accumulate(source, 0, y.dtype, target)
+            if is_wide:
+                target[:1] = source[:1]
+                for before, term, total in zip(target, source[1:], target[1:]):
+                    ufunc(before, term, out=total, dtype=y.dtype)
+            else:
+                ufunc.accumulate(source, 0, y.dtype, target)
             return y
 
+        if is_wide:
+            return scan(x).astype(x.dtype, copy=False)
         return reductions.along(scan, x, (index,), x.shape, x.dtype)
 
     return kernel

@@ -44,7 +44,12 @@ _predicate("IsNaN", np.isnan)
 
 
 def _is_inf(x: np.ndarray, *, detect_negative: int, detect_positive: int) -> np.ndarray:
-    return np.asarray(np.isinf(x) & np.where(np.signbit(x), bool(detect_negative), bool(detect_positive)))
+    infinite = np.isinf(x)
+    if not detect_negative:
+        infinite &= ~np.signbit(x)
+    if not detect_positive:
+        infinite &= np.signbit(x)
+    return np.asarray(infinite)
 
 
 register("IsInf", infer=broadcast_type(BOOL), kernel=_is_inf, gradient=DISCRETE)

@@ -8,7 +8,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Dim, Node, TensorType, Value, dims, register, shapes
 from opruntime.ir.types import INT64
-from opruntime.kernels import memory
+from opruntime.kernels import elementwise, memory
 from opruntime.kernels.precision import accumulator
 from opruntime.ops.common import cast, int_vector, shape_of, size_of
 from opruntime.ops.padding import fill_value
@@ -97,8 +97,16 @@ def _trilu(x: np.ndarray, k: np.ndarray | None = None, *, upper: int) -> np.ndar
     _check_matrices(x.shape)
     rows, columns = x.shape[-2:]
     diagonal = 0 if k is None else min(max(k.item(), -rows), columns)
-    kept = ~np.tri(rows, columns, diagonal - 1, bool) if upper else np.tri(rows, columns, diagonal, bool)
-    return np.where(kept, x, fill_value(None, x.dtype))
+    offsets = np.arange(-rows, columns)
+    kept = offsets >= diagonal if upper else offsets <= diagonal
+
+    def by_diagonal(flags: np.ndarray) -> np.ndarray:
+        return np.lib.stride_tricks.sliding_window_view(flags, columns)[:0:-1]
+
+    if x.dtype.kind not in "biuf":
+        return np.where(by_diagonal(kept), x, fill_value(None, x.dtype))
+    bits = np.dtype(f"u{x.itemsize}")  # multiplying the bits clears NaN and infinity too
+    return elementwise.threaded(np.multiply)(x.view(bits), by_diagonal(kept.astype(bits))).view(x.dtype)
 
 
 register(

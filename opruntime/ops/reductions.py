@@ -191,15 +191,15 @@ def _infer_arg(x: Value, *, axis: int, keepdims: int, select_last_index: int) ->
     return TensorType(INT64, _arg_shape(x.dims, axis, keepdims) if x.has_rank else None)
 
 
-def _arg(find: Callable[..., Any], x: np.ndarray, *, axis: int, keepdims: int, select_last_index: int) -> np.ndarray:
+def _arg(largest: bool, x: np.ndarray, *, axis: int, keepdims: int, select_last_index: int) -> np.ndarray:
     def locate(block: np.ndarray) -> np.ndarray:
         if select_last_index:
-            return x.shape[axis] - 1 - find(np.flip(block, axis), axis, keepdims=True)
-        return find(block, axis, keepdims=True)
+            return x.shape[axis] - 1 - reductions.first_extreme(np.flip(block, axis), axis, largest)
+        return reductions.first_extreme(block, axis, largest)
 
     shape, axes = _arg_shape(x.shape, axis, keepdims), (axis % x.ndim,)
     return reductions.along(locate, x, axes, reduced_shape(x.shape, axes), INT64).reshape(shape)  # type: ignore[arg-type]
 
 
-register("ArgMax", infer=_infer_arg, kernel=functools.partial(_arg, np.argmax), gradient=DISCRETE)
-register("ArgMin", infer=_infer_arg, kernel=functools.partial(_arg, np.argmin), gradient=DISCRETE)
+register("ArgMax", infer=_infer_arg, kernel=functools.partial(_arg, True), gradient=DISCRETE)
+register("ArgMin", infer=_infer_arg, kernel=functools.partial(_arg, False), gradient=DISCRETE)

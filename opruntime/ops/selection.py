@@ -153,7 +153,9 @@ def _best_positions(x: np.ndarray, count: int, largest: int) -> np.ndarray:
 def _top_k(x: np.ndarray, k: np.ndarray, *, axis: int, largest: int, sorted: int) -> tuple[np.ndarray, ...]:
     x, count = np.moveaxis(x, axis, -1), k.item()
     _check_count(count, x.shape[-1])
-    if 0 < 2 * count < x.shape[-1] and not np.isnan(x).any():
+    if count == 1 and (largest or not np.isnan(x).any()):
+        positions = (x.argmax if largest else x.argmin)(-1, keepdims=True)
+    elif 0 < 2 * count < x.shape[-1] and not np.isnan(x).any():
         best = _best_positions(x, count, largest)
         positions = np.take_along_axis(best, _stable_order(np.take_along_axis(x, best, -1), largest), -1)
     else:

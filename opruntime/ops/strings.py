@@ -27,11 +27,15 @@ register(
 
 
 def _split(x: np.ndarray, *, delimiter: str | None, maxsplit: int | None) -> tuple[np.ndarray, np.ndarray]:
-    pieces = [text.split(delimiter or None, -1 if maxsplit is None else maxsplit) for text in x.flat]
-    counts = np.array([len(each) for each in pieces], np.int64).reshape(x.shape)
+    pieces: list[str] = []  # one flat list, since many small ones keep the garbage collector busy
+    ends = [0]
+    for text in x.ravel().tolist():
+        pieces += (text if delimiter else text.rstrip()).split(delimiter or None, -1 if maxsplit is None else maxsplit)
+        ends.append(len(pieces))
+    counts = np.diff(np.array(ends, np.int64)).reshape(x.shape)
     out = memory.empty((*x.shape, counts.max(initial=0)), STRING)
     out[...] = ""
-    out[np.arange(out.shape[-1]) < counts[..., None]] = np.array([text for each in pieces for text in each], STRING)
+    out[np.arange(out.shape[-1]) < counts[..., None]] = np.fromiter(pieces, STRING, len(pieces))
     return out, counts
 
 
@@ -98,8 +102,10 @@ def _infer_match(x: Value, *, pattern: str | None) -> TensorType:
 
 
 def _match(x: np.ndarray, *, pattern: str | None) -> np.ndarray:
-    matches = map(_compile(pattern).fullmatch, x.flat)
-    return np.array([match is not None for match in matches], bool).reshape(x.shape)
+    """A call into RE2 costs microseconds, so each distinct string makes one, as bytes, which it takes faster."""
+    match, texts = _compile(pattern).fullmatch, x.ravel().tolist()
+    matching = {text for text in set(texts) if match(text.encode())}
+    return np.fromiter(map(matching.__contains__, texts), bool, x.size).reshape(x.shape)
 
 
 register("RegexFullMatch", infer=_infer_match, kernel=_match, gradient=_TEXT)

@@ -41,6 +41,8 @@ def _as_array(name: str, data: Any, type_: TensorType) -> np.ndarray:
         array = np.from_dlpack(data) if exported else np.asarray(data)
         is_literal = isinstance(data, list | tuple | bool | int | float | str) and not isinstance(data, np.generic)
         if type_.dtype == STRING and (array.dtype.kind in "USTO" or array.size == 0):
+            if array.dtype == STRING and set(map(type, array.flat)) == {str}:
+                return array
             items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
             if all(isinstance(item, str) for item in items):
                 return np.array(items, object).reshape(array.shape)

@@ -168,3 +168,19 @@ def test_mistakes_are_reported_at_the_call(call, message):
     b = opruntime.Builder()
     with pytest.raises(opruntime.Error, match=message):
         call(b, b.input("x", np.float32, [2, 3]))
+
+
+@pytest.mark.parametrize(("reduction", "ufunc"), [("add", np.add), ("max", np.maximum), ("mul", np.multiply)])
+def test_many_wide_rows_are_folded_in_the_order_given(reduction, ufunc):
+    rows = np.minimum(np.random.default_rng(0).integers(0, 1100, 4000), 999)
+    x, updates = normal(1000, 64), normal(4000, 64)
+    expected = x.copy()
+    ufunc.at(expected, rows, updates)
+    y = run(lambda b, *inputs: b.ScatterND(*inputs, reduction=reduction), x, rows[:, None], updates)
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize(("largest", "expected"), [(1, [[0], [1]]), (0, [[1], [2]])])
+def test_the_single_best_is_the_first_among_equals_and_nan_is_largest(largest, expected):
+    x = np.array([[2, 1, 1, 2], [3, np.nan, 0, np.nan]])
+    assert run(lambda b, x: b.TopK(x, [1], largest=largest), x)[1].tolist() == expected

@@ -153,3 +153,11 @@ def test_strings_move_too():
     words = np.array([["a", "b"], ["c", "d"]], object)
     moved = run(lambda b, x: b.Trilu(b.Concat(x[::-1], b.Tile(x[:, :1], [1, 1]), axis=1)), words)
     assert moved.tolist() == [["c", "d", "a"], ["", "b", "c"]]
+
+
+@pytest.mark.parametrize("shape", [(2, 200, 150), (3, 0), (0, 3), (1, 4)])
+def test_a_triangle_clears_what_is_not_finite(shape):
+    x = np.where(normal(*shape) > 0, np.inf, np.nan).astype(np.float32)
+    for k in (-300, -1, 0, 2, 300):
+        np.testing.assert_array_equal(run(lambda b, x, k=k: b.Trilu(x, k), x), np.triu(x, k))
+        np.testing.assert_array_equal(run(lambda b, x, k=k: b.Trilu(x, k, upper=0), x), np.tril(x, k))

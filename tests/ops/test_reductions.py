@@ -96,3 +96,22 @@ def test_mistakes_are_reported_at_the_call(function, message):
     b = opruntime.Builder()
     with pytest.raises(opruntime.Error, match=message):
         function(b, b.input("x", np.float32, [3, 0]))
+
+
+@pytest.mark.parametrize("shape", [(300, 4), (4, 300), (2, 255, 200)])
+@pytest.mark.parametrize(("name", "find"), [("ArgMax", np.argmax), ("ArgMin", np.argmin)])
+def test_extremes_of_many_short_lanes(shape, name, find):
+    x = normal(*shape).round()
+    x.flat[::97] = np.nan
+    for axis in range(x.ndim):
+        first = run(call(name, axis=axis, keepdims=0), x)
+        last = run(call(name, axis=axis - x.ndim, keepdims=0, select_last_index=1), x)
+        np.testing.assert_array_equal(first, find(x, axis))
+        np.testing.assert_array_equal(last, shape[axis] - 1 - find(np.flip(x, axis), axis))
+
+
+@pytest.mark.parametrize("exclusive", [0, 1])
+@pytest.mark.parametrize("reverse", [0, 1])
+def test_running_sums_across_wide_slices(exclusive, reverse):
+    for x in (normal(3, 5, 100), normal(3, 1, 100), (normal(3, 5, 100) * 9).astype(np.int32)):
+        assert_matches_onnxruntime(lambda b, x: b.CumSum(x, 1, exclusive=exclusive, reverse=reverse), x)

@@ -77,3 +77,7 @@ def test_a_missing_pillow_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(opruntime.Error, match=r"opruntime\[image\]"):
         decode(b"no image")
+
+
+def test_splitting_at_whitespace_strips_the_last_piece():
+    assert_matches_onnxruntime(lambda b, x: b.StringSplit(x, maxsplit=1), np.array([" a b  c ", "d ", ""], object))
