@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -72,3 +73,18 @@ def _save(graph: Graph, output: Path, opset: int | None) -> None:
     rows += [("output", value.name, str(value.type)) for value in graph.outputs]
     terminal.say(f"Wrote {output}")
     terminal.table(("", "Name", "Type"), rows)
+    _warn_of_unknown_ranks(graph)
+
+
+def _warn_of_unknown_ranks(graph: Graph) -> None:
+    from opruntime.formats.onnx.interface import output_types
+    from opruntime.ir import TensorType
+
+    written = [*((value, value.type) for value in graph.inputs), *zip(graph.outputs, output_types(graph))]
+    if names := [value.name for value, type_ in written if isinstance(type_, TensorType) and type_.dims is None]:
+        advice = " Give each input's shape with --shape."
+        warnings.warn(
+            f"the rank of {', '.join(map(repr, dict.fromkeys(names)))} is unknown. Runtimes accept such a "
+            f"model, but ONNX's checker refuses it.{advice if any(v.name in names for v in graph.inputs) else ''}",
+            stacklevel=1,
+        )

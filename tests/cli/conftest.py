@@ -25,12 +25,12 @@ def _in_empty_folder(tmp_path, monkeypatch):
 def cli(capsys):
     """Runs a command line in this process, and holds it to the expected exit status."""
 
-    def run(line, status=0):
+    def run(line, status=0, warns=False):
         with pytest.raises(SystemExit) as stop:
             main(shlex.split(line))
         outcome = Outcome(stop.value.code or 0, *capsys.readouterr())
         assert outcome.status == status, outcome
-        assert status or not outcome.err
+        assert status or warns or not outcome.err
         return outcome
 
     return run

@@ -27,3 +27,10 @@ def test_converting_to_another_opset(cli, write_model):
     cli("convert m.onnx --output new.onnx --opset 17")
     assert onnx.load("new.onnx").opset_import[0].version == 17
     assert onnxruntime.InferenceSession("new.onnx").run(None, {"x": np.float32([[1, 2]])})[0].tolist() == [1, 2]
+
+
+def test_an_unknown_rank_gets_a_warning(cli, write_model):
+    write_model("g (float[] x) => (float[] y) { y = Relu(x) }")
+    assert "'x', 'y' is unknown" in cli("convert m.onnx --output new.onnx", warns=True).err
+    cli("convert m.onnx --output new.onnx --shape x=n,3")
+    onnx.checker.check_model("new.onnx")

@@ -255,3 +255,24 @@ def test_every_operator_that_onnx_ever_had_is_supported():
             graph.node.add(op_type=schema.name, domain=schema.domain)
     with pytest.raises(opruntime.Error, match="imports no opset"):  # which is checked after the operators
         opruntime.load(onnx.ModelProto(ir_version=10, graph=graph))
+
+
+def test_hints_among_the_attributes_are_ignored():
+    hints = {"consumed_inputs": [0, 0, 0, 1, 1], "__tool": 1, "is_test": 1, "epsilon": 0.0}
+    model, feeds = one_node("BatchNormalization", 1, [floats([[[5]]]), *map(floats, (3, 1, 1, 4))], hints)
+    assert run(model, **feeds)[0].item() == 7
+
+
+@pytest.mark.parametrize("attributes", [{}, {"across_channels": 1}, {"normalize_variance": 0}])
+def test_the_experimental_normalisation(attributes):
+    model, feeds = one_node("MeanVarianceNormalization", 7, [normal(2, 3, 4, 4, dtype=np.float32)], attributes)
+    assert_close(run(model, **feeds), run_onnxruntime(model, feeds))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attributes"),
+    [([], {"shape": [2, 3]}), ([[2, 3]], {"input_as_shape": 1}), ([floats(0, 0)], {"extra_shape": [3]})],
+)
+def test_constant_fill(inputs, attributes):
+    model, feeds = one_node("ConstantFill", 6, inputs, {"value": 1.5, **attributes})
+    np.testing.assert_array_equal(run(model, **feeds)[0], np.full((2, 3), 1.5, np.float32), strict=True)

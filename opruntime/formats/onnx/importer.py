@@ -205,11 +205,13 @@ class _Importer:
         for key, (attribute, home) in _bound_attributes(scope, node).items():
             kind = attribute.type or _implied_type(attribute)
             if domain in opsets.NEWEST:
+                if opsets.is_hint(key):
+                    continue
                 opsets.check_attribute(domain, name, opset, key, kind)
             if kind == AttributeProto.GRAPH:
                 home = dataclasses.replace(home, b=scope.b, depth=scope.depth, hides_shapes=scope.hides_shapes)
                 attrs[key] = self._subgraph(home, attribute.g, name, interface.given_to_body(name, opset, inputs))
-            elif key != "consumed_inputs":  # a hint for in-place work, in the first opset
+            else:
                 attrs[key] = self._attribute_value(attribute, kind)
         if version is not None:
             version.check_presence(inputs, attrs)

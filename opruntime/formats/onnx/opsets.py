@@ -35,8 +35,13 @@ class Version:
             if parameter.arity != "optional" and (position >= len(inputs) or inputs[position] is None):
                 raise Error(f"input {parameter.name} is missing")
         for name, attribute in self.schema.attributes.items():
-            if attribute.required and name not in attrs:
+            if attribute.required and name not in attrs and not is_hint(name):
                 raise Error(f"attribute {name} is required")
+
+
+def is_hint(attribute: str) -> bool:
+    """Whether it changes no result: the first opset's note on in-place work, or a tool's private one."""
+    return attribute == "consumed_inputs" or attribute.startswith("__")
 
 
 def domain_name(domain: str) -> str:
@@ -67,6 +72,8 @@ def check_attribute(domain: str, operator: str, opset: int, name: str, kind: int
 
     Exporters sometimes write an attribute that came in a later opset than the file's, so those pass.
     """
+    if operator == "MeanVarianceNormalization" and opset < 9:
+        return  # an experimental operator of that name came first, with attributes of its own
     versions = [found for number in (opset, NEWEST[domain]) if (found := version(domain, operator, number))]
     expected = next((found.attribute_types[name] for found in versions if name in found.attribute_types), None)
     if versions and expected is None:

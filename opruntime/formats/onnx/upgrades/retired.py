@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opruntime.formats.onnx.upgrades.table import Call, translate
-from opruntime.ir import Builder, Value
+from opruntime.formats.onnx.upgrades.table import Call, translate, upgrade
+from opruntime.ir import Builder, Value, types
 
 
 @translate("Affine")
@@ -35,6 +35,30 @@ def _parametric_softplus(b: Builder, call: Call) -> Value:
 @translate("DynamicSlice")
 def _dynamic_slice(b: Builder, call: Call) -> Value:
     return b.Slice(*call.inputs)
+
+
+@translate("ConstantFill")
+def _constant_fill(b: Builder, call: Call) -> Value:
+    """PyTorch's first exporter made the initial states of recurrent layers with this."""
+    if not call.inputs:
+        shape = np.array(call.take("shape"), np.int64)
+    else:
+        leading = b.Cast(*call.inputs, to=np.int64) if call.attrs.get("input_as_shape") else b.Shape(*call.inputs)
+        shape = b.Concat(leading, np.array(call.attrs.get("extra_shape", ()), np.int64), axis=0)
+    dtype = types.as_dtype(call.attrs.get("dtype", types.FLOAT32))
+    return b.ConstantOfShape(shape, value=np.array([call.attrs.get("value", 0)]).astype(dtype))
+
+
+@upgrade("MeanVarianceNormalization", before=9)
+def _experimental_normalisation(b: Builder, call: Call) -> Value | None:
+    """The statistics span the batch, as in ONNX Runtime."""
+    if "axes" in call.attrs:
+        return None
+    x = call.input(0)
+    axes = [0, *range(1 if call.attrs.get("across_channels") else 2, x.rank)]
+    if call.attrs.get("normalize_variance", 1):
+        return b.MeanVarianceNormalization(x, axes=axes)
+    return x - b.ReduceMean(x, axes)
 
 
 @translate("Crop")
