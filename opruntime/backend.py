@@ -61,7 +61,9 @@ def run_node(
     **options: Any,
 ) -> tuple[Any, ...]:
     """Run one node, in the newest opset unless given another. Outputs are inferred, so `outputs_info` is not read."""
-    feeds = _by_name([name for name in node.input if name], inputs)
+    is_full = isinstance(inputs, list | tuple) and len(inputs) == len(node.input)
+    feeds = dict(_by_name([name for name in node.input if name or is_full], inputs))
+    feeds.pop("", None)
     declared = [onnx.ValueInfoProto(name=name, type=onnx_defs.type_to_proto(_type_of(x))) for name, x in feeds.items()]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     versions = dict(opsets.NEWEST)

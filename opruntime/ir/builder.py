@@ -14,7 +14,7 @@ from opruntime.errors import Error
 from opruntime.ir import inference, registry, types
 from opruntime.ir.graph import Graph, Metadata, Node, Value, needed_nodes
 from opruntime.ir.registry import Operator
-from opruntime.ir.schema import Parameter, frozen_array
+from opruntime.ir.schema import INDICES, Parameter, frozen_array
 from opruntime.ir.types import TensorType, Type
 
 KERNEL_FAULTS = (Error, ArithmeticError, LookupError, TypeError, ValueError, MemoryError)
@@ -247,6 +247,12 @@ class Builder:
 
     def _call(self, op: Operator, /, *inputs: Any, **keywords: Any) -> Any:
         schema, given = op.schema, list(inputs)
+        if (
+            len(given) == 1
+            and isinstance(given[0], list | tuple)
+            and any(p.arity == "variadic" for p in schema.inputs[:1])
+        ):
+            given = list(given[0]) if any(isinstance(x, Value) for x in given[0]) else given  # Concat([x, y], ...)
         name = None if "name" in schema.attributes else keywords.pop("name", None)
         count = keywords.pop("outputs", None)
         for position, parameter in enumerate(schema.inputs):
@@ -259,7 +265,8 @@ class Builder:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _as_values(self, op: Operator, inputs: Sequence[Any]) -> list[Value | None]:
-        """Python numbers and lists take the dtype that the signature implies; arrays keep their own."""
+        """Python numbers and lists take the dtype that the signature implies; arrays keep theirs, indices aside."""
+        inputs = [_widened_indices(x, op, position) for position, x in enumerate(inputs)]
         values: list[Any] = [self.adopt(x) if isinstance(x, Value | np.ndarray) else x for x in inputs]
         while values and values[-1] is None:
             values.pop()
@@ -295,6 +302,12 @@ class Builder:
 def _unused_input(body: Graph, like: Value) -> Value:
     builder = body.outputs[0].builder
     return builder._new_value(like.type, builder.unique_name(like.name))
+
+
+def _widened_indices(data: Any, op: Operator, position: int) -> Any:
+    """NumPy's narrower integers serve for a shape or axes, which must be int64."""
+    is_narrow = isinstance(data, np.ndarray | np.generic) and data.dtype.kind in "iu" and data.itemsize < 8
+    return data.astype(types.INT64) if is_narrow and op.schema.parameter(position).allowed == INDICES else data
 
 
 def _literal_dtype(literal: Any, parameter: Parameter, siblings: Sequence[np.dtype]) -> np.dtype | None:

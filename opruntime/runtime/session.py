@@ -75,14 +75,14 @@ class Session:
         return [self._describe(value) for value in self._graph.outputs]
 
     def run(
-        self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], *, timeout: float | None = None
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *, timeout: float | None = None
     ) -> list[Any]:
         """Compute the named values, or with None every output. Any value may be fetched or fed, and only what is
         needed runs. `timeout` is in seconds, and is checked between kernels.
         """
         if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
             raise Error(f"timeout must be a number of seconds or None, not {timeout!r}")
-        return self._run(output_names, feeds, None if timeout is None else Watch(timeout))
+        return self._run(output_names, input_feed, None if timeout is None else Watch(timeout))
 
     def _trace(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Timing]:
         """Run once, timing each step."""
@@ -161,7 +161,8 @@ class Session:
         return _Call(program, inputs, edge.shared_sizes(inputs) if strict else [])
 
     def _describe(self, value: Value) -> ValueInfo:
-        shape = list(value.shape or ()) if isinstance(value.type, TensorType) else []
+        held = value.type.element if isinstance(value.type, OptionalType) else value.type
+        shape = [dims.public(size) for size in held.dims or ()] if isinstance(held, TensorType) else []
         declared = self._graph.metadata.declared.get(value.name)
         if isinstance(value.type, TensorType) and isinstance(declared, TensorType) and declared.dims is not None:
             named = [dims.public(size) for size in declared.dims]

@@ -88,3 +88,8 @@ def test_only_the_cpu_is_supported():
     assert backend.supports_device("CPU") and not backend.supports_device("CUDA")
     with pytest.raises(opruntime.Error, match="CUDA"):
         backend.prepare(onnx.ModelProto(), "CUDA")
+
+
+def test_a_node_takes_none_for_an_input_that_it_leaves_out():
+    node = onnx.helper.make_node("Clip", ["x", "", "high"], ["y"])
+    assert backend.run_node(node, [floats(0, 2), None, np.float32(1)])[0].tolist() == [0, 1]

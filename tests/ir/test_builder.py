@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import opruntime
-from tests.support import run_graph
+from tests.support import assert_exports, run_graph
 
 
 @pytest.fixture
@@ -105,3 +105,12 @@ def test_a_graph_prints_as_text(b, x):
 
 def test_printing_escapes_control_characters(b):
     assert "\x1b" not in str(b.build(y=-b.input("x\x1b[2J", np.float32, ["n\x1b"])))
+
+
+def test_inputs_written_as_for_numpy_run_and_export():
+    b = opruntime.Builder()
+    x = b.Reshape(b.input("x", np.float32, [6]), np.int32([2, 3]))
+    graph = b.build(sums=b.ReduceSum(b.Concat([x, x], axis=1), 1), best=b.TopK(b.Unsqueeze(x, 0), 1)[0])
+    feeds = {"x": np.arange(6, dtype=np.float32)}
+    assert [y.tolist() for y in run_graph(graph, feeds)] == [[[6], [24]], [[[2], [5]]]]
+    assert_exports(graph, feeds)

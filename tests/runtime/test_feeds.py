@@ -115,3 +115,9 @@ def test_a_channels_last_feed_suggests_the_order():
     session = opruntime.Session(b.build(y=b.Relu(b.input("pixels", np.float32, ["batch", 3, 8, 8]))))
     with pytest.raises(opruntime.Error, match=r"input 'pixels'.*NHWC"):
         session.run(None, {"pixels": np.zeros((1, 8, 8, 3), np.float32)})
+
+
+def test_run_takes_the_keywords_of_onnxruntime():
+    b = opruntime.Builder()
+    session = opruntime.Session(b.build(y=-b.input("x", np.float32, [1])))
+    assert session.run(output_names=["y"], input_feed={"x": [2]})[0].tolist() == [-2]

@@ -105,6 +105,13 @@ def _downgrade(*names: str, before: int) -> Callable[[Rule], Rule]:
     return add
 
 
+@_downgrade(*AXES_BECAME_AN_INPUT_IN_18, "ReduceSum", "Squeeze", "Unsqueeze", "TopK", before=opsets.NEWEST[""] + 1)
+def _one_number_as_a_list(node: Spelling) -> None:
+    """The Builder takes a bare number for the axes or for K, which no opset does."""
+    if (value := node.input(1)) is not None and value.const is not None and value.const.ndim == 0:
+        node.inputs[1] = Builder().constant(value.const.reshape(1))
+
+
 # Inputs that were attributes
 
 
