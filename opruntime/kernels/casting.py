@@ -94,5 +94,8 @@ def _whole_number(text: str) -> int:
 
 def _format(x: np.ndarray) -> np.ndarray:
     """The shortest text that reads back as each number."""
-    texts = (x.astype(np.uint8) if x.dtype == BOOL else x).astype(str).ravel().tolist()
+    if x.dtype.kind in "biu":
+        numbers = (x.astype(np.uint8) if x.dtype == BOOL else x).ravel().tolist()
+        return np.fromiter(map(str, numbers), object, x.size).reshape(x.shape)
+    texts = x.astype(str).ravel().tolist()
     return np.array([_SPECIAL_TEXTS.get(text, text.removesuffix(".0")) for text in texts], object).reshape(x.shape)

@@ -68,6 +68,25 @@ def element_rows(shape: Sequence[int], indices: np.ndarray, axis: int) -> np.nda
     return from_front(indices, shape[axis]) * strides[axis] + offsets
 
 
+def gather_elements(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
+    """Large tensors go in blocks of lines along the last axis, so that their flat positions stay in cache."""
+    cells = x.ravel()
+    if indices.size < GRAIN:
+        return cells.take(element_rows(x.shape, indices, axis))
+    width, stride = indices.shape[-1], math.prod(x.shape[axis + 1 :])
+    lines, y = indices.reshape(-1, width), memory.empty(indices.shape, x.dtype)
+    starts = element_rows(x.shape, np.zeros((*indices.shape[:-1], 1), np.int64), axis).reshape(-1, 1)
+    columns = None if axis == x.ndim - 1 else np.arange(width)
+
+    def fetch(some: slice) -> None:
+        places = from_front(lines[some], x.shape[axis])
+        places = (places if columns is None else places * stride + columns) + starts[some]
+        cells.take(places, out=y.reshape(lines.shape)[some], mode="clip")
+
+    parallel_for(len(lines), fetch, y.size, max(1, 2 * _CELLS_IN_CACHE // width))
+    return y
+
+
 def tuple_rows(shape: Sequence[int], indices: np.ndarray, batch_dims: int = 0) -> np.ndarray:
     """The position, among the flattened axes that they index, of each tuple of GatherND or ScatterND."""
     batch = indices.shape[:batch_dims]

@@ -15,6 +15,7 @@ Axes = tuple[int, ...]
 
 _LONGEST_FLOAT32_RUN = 1 << 13  # terms that float32 can add one by one before the rounding shows
 _SHORTEST_ROW = 256  # splitting the last axis finer than this starves NumPy's inner loop
+_FEW = 8
 
 
 def reduced_shape(shape: Sequence[Any], axes: Axes, keepdims: int = 1) -> tuple[Any, ...]:
@@ -43,8 +44,17 @@ def along(
     return out
 
 
+def _has_short_rows(x: np.ndarray, axes: Axes) -> bool:
+    """Whether NumPy's inner loop would cover only a few elements, since it cannot join the last two axes."""
+    if x.ndim < 2 or not x.flags.c_contiguous or (x.ndim - 1 in axes) == (x.ndim - 2 in axes):
+        return False
+    return 1 < x.shape[-1] <= _FEW < x.shape[-2]
+
+
 def _reduce(ufunc: np.ufunc, x: np.ndarray, axes: Axes, dtype: np.dtype, **options: Any) -> np.ndarray:
     def reduce(block: np.ndarray) -> np.ndarray:
+        if block.size >= elementwise.LARGE and _has_short_rows(block, axes):
+            block = np.moveaxis(np.moveaxis(block, -1, 0).copy(), 0, -1)  # the last axis becomes outermost in memory
         return ufunc.reduce(block, axes, dtype, keepdims=True, **options)
 
     return along(reduce, x, axes, reduced_shape(x.shape, axes), dtype)
@@ -86,13 +96,13 @@ def minimum(x: np.ndarray, axes: Axes) -> np.ndarray:
 def first_extreme(x: np.ndarray, axis: int, largest: bool) -> np.ndarray:
     """The position of the first maximum or minimum along the axis, which is kept. NaN beats every number."""
     length = x.shape[axis]
-    longest = 8 if abs(x.strides[axis]) == x.itemsize else np.iinfo(np.uint8).max
+    longest = _FEW if abs(x.strides[axis]) == x.itemsize else np.iinfo(np.uint8).max
     if length > longest or x.size < _SHORTEST_ROW * length or x.dtype.kind not in "fiu":
         return (np.argmax if largest else np.argmin)(x, axis, keepdims=True)
     # NumPy searches one lane at a time, which is slow for many short ones, so compare whole slices instead.
     slices = np.ascontiguousarray(np.moveaxis(x, axis, 0)).reshape(length, -1)
     wins = (slices == (slices.max(0) if largest else slices.min(0))) | (slices != slices)
-    from_end = (wins * np.arange(length, 0, -1, np.uint8)[:, None]).max(0)
+    from_end = (wins * np.arange(length, 0, -1, dtype=np.uint8)[:, None]).max(0)
     return (length - from_end).astype(np.int64).reshape(reduced_shape(x.shape, (axis % x.ndim,)))
 
 

@@ -114,8 +114,7 @@ def _infer_gather_elements(x: Value, indices: Value, *, axis: int) -> TensorType
 
 
 def _gather_elements(x: np.ndarray, indices: np.ndarray, *, axis: int) -> np.ndarray:
-    rows = indexing.element_rows(x.shape, indices, element_axis(x.shape, indices.shape, axis))
-    return x.ravel().take(rows)
+    return indexing.gather_elements(x, indices, element_axis(x.shape, indices.shape, axis))
 
 
 def _gather_elements_gradient(b: Builder, node: Node, dy: Value) -> Value:

@@ -99,18 +99,21 @@ def _neighbours(b: Builder, places: Value, length: Any) -> list[tuple[Value, Val
 
 
 def _sample(b: Builder, planes: Value, places: Sequence[Value], lengths: Sequence[Any]) -> Value:
-    """Planes [image, group, channel, cell], interpolated at places [image, group, 1, sample], with zeros outside."""
-    shape = int_vector(b, [*(size_of(b, planes, axis) for axis in range(3)), size_of(b, places[0], 3)])
+    """Planes [image, group, channel, cell], interpolated at places [image, group, sample], with zeros outside."""
+    images, groups, channels, cells = (size_of(b, planes, axis) for axis in range(4))
+    # With a row for each cell, one index fetches all the channels.
+    table = _reshape(b, b.Transpose(planes, perm=[0, 1, 3, 2]), images * groups * cells, channels)
+    first_rows = _reshape(b, graph_windows.counting(b, images * groups) * cells, images, groups, 1)
     total = None
     for corner in itertools.product(*(_neighbours(b, along, length) for along, length in zip(places, lengths))):
         exists, index, weight = corner[0]
         for (also_exists, cell, share), length in zip(corner[1:], lengths[1:]):
             exists, index, weight = exists & also_exists, index * length + cell, weight * share
-        values = b.GatherElements(planes, b.Expand(index, shape), axis=3)
-        term = b.Where(exists, values * weight, scalar(b, 0, values))
+        values = b.Gather(table, first_rows + index)
+        term = b.Where(exists[..., None], values * weight[..., None], scalar(b, 0, values))
         total = term if total is None else total + term
     assert total is not None
-    return total
+    return b.Transpose(total, perm=[0, 1, 3, 2])
 
 
 def _expand_deform_conv(
@@ -138,7 +141,7 @@ def _expand_deform_conv(
         others = [other for other in range(2 * rank) if other % rank != axis]
         regular = cast(b, graph_windows.tap_cells(b, window) - window.begin, x.dtype)
         moved = b.Gather(offsets, axis, axis=2 + rank) + (b.Unsqueeze(regular, others) if others else regular)
-        places.append(_reshape(b, moved, batch, offset_group, 1, taps * area))
+        places.append(_reshape(b, moved, batch, offset_group, taps * area))
 
     planes = _reshape(b, x, batch, offset_group, channels // offset_group, math.prod(lengths))  # type: ignore[arg-type]
     columns = _sample(b, planes, places, lengths)

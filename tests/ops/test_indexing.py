@@ -184,3 +184,9 @@ def test_many_wide_rows_are_folded_in_the_order_given(reduction, ufunc):
 def test_the_single_best_is_the_first_among_equals_and_nan_is_largest(largest, expected):
     x = np.array([[2, 1, 1, 2], [3, np.nan, 0, np.nan]])
     assert run(lambda b, x: b.TopK(x, [1], largest=largest), x)[1].tolist() == expected
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_gathering_many_elements(axis):
+    x, indices = normal(9, 160, 130), np.random.default_rng(0).integers(-9, 9, (8, 150, 120))
+    assert_matches_onnxruntime(lambda b, x, indices: b.GatherElements(x, indices, axis=axis), x, indices)

@@ -115,3 +115,9 @@ def test_extremes_of_many_short_lanes(shape, name, find):
 def test_running_sums_across_wide_slices(exclusive, reverse):
     for x in (normal(3, 5, 100), normal(3, 1, 100), (normal(3, 5, 100) * 9).astype(np.int32)):
         assert_matches_onnxruntime(lambda b, x: b.CumSum(x, 1, exclusive=exclusive, reverse=reverse), x)
+
+
+@pytest.mark.parametrize("axes", [(1,), (2,), (0, 1), (0, 2)])
+def test_reducing_many_short_rows(axes):
+    x = (normal(2, 40000, 3) * 99).astype(np.int64)
+    np.testing.assert_array_equal(run(lambda b, x: b.ReduceSum(x, axes), x), x.sum(axes, keepdims=True))
