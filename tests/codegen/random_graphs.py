@@ -35,10 +35,12 @@ from tests.codegen.moves import random_graph
 _GRAPHS_IN_A_PROCESS = 200  # compiled code is never unloaded
 _PATIENCE = 20  # seconds of CPU time for a graph, besides those for its feeds
 _TRIALS = 24
-_EXACT = """Add Sub Mul Div Neg Abs Relu Sqrt Floor Ceil Round Sign Reciprocal Max Min Where Clip Cast Identity
-    ReduceMax ReduceMin MaxPool GlobalMaxPool Transpose Reshape Flatten Squeeze Unsqueeze Expand Tile Slice Concat Split
-    Gather Pad PadImage Unfold Compress ConstantOfShape CheckShape""".split()  # noqa: SIM905
+_EXACT = """Add Sub Mul Div Neg Abs Sqrt Floor Ceil Round Sign Reciprocal Where Cast Identity Transpose Reshape Flatten
+    Squeeze Unsqueeze Expand Tile Slice Concat Split Gather Pad PadImage Unfold Compress ConstantOfShape CheckShape
+    """.split()  # noqa: SIM905
 """Operators that give the same bits on both tiers, from the same bits."""
+_EXTREMES = {"Relu", "Clip", "Max", "Min", "ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool"}
+"""Operators that do so too, but for which of 0 and -0 they choose."""
 _POINTWISE = {"Exp", "Log", "Sigmoid", "Tanh", "Erf", "Pow", "Softplus", "Softmax"}
 """Operators whose error is a share of each result, rather than of the largest."""
 
@@ -114,6 +116,8 @@ def _check_case(graph, plain, tuned, feeds, tally):
     assert [y.dtype for y in actual] == [y.dtype for y in expected]
     for trial, spreads in enumerate(_spreads(graph, feeds, expected)):
         wrong = [_differences(got, wanted, 4 * spread) for got, wanted, spread in zip(actual, expected, spreads)]
+        if trial == _TRIALS:
+            wrong = [cells & ~_is_a_tie(cells, *rest) for cells, *rest in zip(wrong, actual, expected, spreads)]
         if not any(cells.any() for cells in wrong):
             tally["ill-conditioned"] += trial > 0
             return actual
@@ -123,6 +127,14 @@ def _check_case(graph, plain, tuned, feeds, tally):
         f"{value.name} differs in {cells.sum()} of {cells.size} cells, from {np.argwhere(cells)[0]}: "
         f"{got[cells][:4]} against {wanted[cells][:4]}"
     )
+
+
+def _is_a_tie(cells, actual, expected, spread):
+    """Whether rounding has moved more cells as far. Of many near a maximum, no trial may hit the same one."""
+    if actual.shape != expected.shape or not cells.any():
+        return np.False_
+    farthest = _distance(actual, expected)[cells].max()
+    return np.sum(np.isfinite(spread) & (4 * spread >= farthest)) > 2 * cells.sum()
 
 
 def _outcome(function, *arguments):
@@ -186,6 +198,9 @@ def _run_disturbed(graph, noise, *feeds):
 def _disturbed(node, inputs, result, noise):
     if node.op.name in _EXACT or node.subgraphs or result.dtype.kind != "f":
         return result
+    result = np.where(result == 0, result.dtype.type(noise.choice([0.0, -0.0])), result)
+    if node.op.name in _EXTREMES:
+        return result
     if node.op.name in ("ConvTranspose", "ConvInputGradient") and not np.isfinite(inputs[1]).all():
         return np.full_like(result, np.nan)  # generated code also multiplies such a weight by the zeros round the image
     scale = np.abs(np.nan_to_num(result, posinf=0, neginf=0)).astype(np.float64)
@@ -195,6 +210,7 @@ def _disturbed(node, inputs, result, noise):
         scale = max(map(_largest, terms)) * max(summed**0.5 / 4, 1)
     error = _rounding(result.dtype) * scale
     disturbed = result + noise.uniform(-1, 1, result.shape) * noise.choice([1, 1, 1 / 16]) * error
+    disturbed = np.where(error > 0, disturbed, result)
     if noise.random() < 0.25:  # terms may also cancel exactly
         disturbed = np.where(np.abs(result) < error, 0, disturbed)
     return np.asarray(disturbed, result.dtype)
