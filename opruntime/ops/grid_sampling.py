@@ -98,15 +98,17 @@ def _infer_affine_grid(theta: Value, size: Value, *, align_corners: int) -> Tens
 
 def _expand_affine_grid(b: Builder, theta: Value, size: Value, *, align_corners: int) -> Value:
     spatial = _spatial_rank(theta, size)
-    shape = int_vector(b, [size[:1], *[1] * spatial, spatial, spatial + 1])
+    # The coordinates' axis goes last only at the end, since it is too short to compute along.
+    shape = int_vector(b, [size[:1], spatial, *[1] * spatial, spatial + 1])
     columns = b.Reshape(cast(b, theta, accumulator(theta.dtype)), shape, allowzero=1)
     grid = columns[..., spatial]
     for axis in range(spatial):
         length = cast(b, size[2 + axis], columns.dtype)
         cells = cast(b, b.Range(0, size[2 + axis], 1), columns.dtype)
         line = 2 * cells / b.Max(length - 1, scalar(b, 1, length)) if align_corners else (2 * cells + 1) / length
-        grid = grid + columns[..., spatial - 1 - axis] * b.Unsqueeze(line - 1, list(range(1, spatial - axis + 1)))
-    return cast(b, grid, theta.dtype)
+        along = b.Reshape(line - 1, [-1] + [1] * (spatial - 1 - axis))
+        grid = grid + columns[..., spatial - 1 - axis] * along
+    return cast(b, b.Transpose(grid, perm=[0, *range(2, spatial + 2), 1]), theta.dtype)
 
 
 register("AffineGrid", infer=_infer_affine_grid, expand=_expand_affine_grid)

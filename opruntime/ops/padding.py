@@ -94,6 +94,8 @@ def _export_pad(b: Builder, x: Value, pads: Value, fill: Any = None, axes: Any =
         return b.Pad(x, pads, None, axes)
     if pads.const is None or (axes is not None and axes.const is None) or pads.const.min(initial=0) >= 0:
         return None
+    if x.type.onnx_name not in NUMBERS | tensors("bool", "string"):  # Slice lacks float8 and the sub-byte types
+        return None
     begins, ends = pads.const.reshape(2, -1)
     grow = np.maximum(pads.const, 0)
 

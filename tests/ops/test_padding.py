@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import onnxruntime
 import pytest
@@ -84,3 +85,10 @@ def test_an_exported_pad_survives_the_optimiser_of_onnxruntime():
     graph, feeds = make_graph(padded, *arrays)
     session = onnxruntime.InferenceSession(opruntime.to_onnx(graph).SerializeToString())
     assert_close(session.run(None, feeds), [run(padded, *arrays)])
+
+
+def test_cropping_a_type_that_slice_lacks_exports():
+    b = opruntime.Builder()
+    graph = b.build(y=b.Pad(np.arange(4).astype(ml_dtypes.int4), [-1, 2], mode="edge"))
+    (y,) = opruntime.Session(opruntime.load(opruntime.to_onnx(graph))).run(None, {})
+    assert y.tolist() == [1, 2, 3, 3, 3]
