@@ -14,8 +14,8 @@ from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Node, TensorType, Type, Value, register, shapes
 from opruntime.ir.types import FLOAT64, is_float
 from opruntime.kernels.elementwise import formula, sigmoid
-from opruntime.ops.common import cast, same_type
-from opruntime.ops.elementwise import check_broadcasts, in_float32, scaled, unary_gradient, widen
+from opruntime.ops.common import cast, check_broadcasts, same_type, widen
+from opruntime.ops.elementwise import in_float32, scaled, unary_gradient
 
 
 def _activation(
@@ -39,6 +39,8 @@ def _activation(
 
 
 def _leaky(x: np.ndarray, alpha: Any) -> np.ndarray:
+    if not np.isfinite(alpha).all():
+        return np.where(x > 0, x, alpha * x)
     return np.maximum(x, 0) + alpha * np.minimum(x, 0)  # several times faster than np.where on mixed signs
 
 
@@ -48,12 +50,12 @@ def _leaky_gradient(b: Builder, x: Value, y: Value, dy: Value, alpha: Any) -> Va
 
 def _infer_prelu(x: Value, slope: Value) -> Type:
     if x.has_rank and slope.has_rank:
-        check_broadcasts("slope", slope.dims, x.dims)
+        check_broadcasts(slope.dims, x.dims, "slope")
     return x.type
 
 
 def _prelu(x: np.ndarray, slope: np.ndarray) -> np.ndarray:
-    check_broadcasts("slope", slope.shape, x.shape)
+    check_broadcasts(slope.shape, x.shape, "slope")
     return formula(_leaky)(x, slope)
 
 

@@ -12,8 +12,8 @@ from opruntime.ir import Attribute, Builder, Dim, Node, Type, Value, dims, regis
 from opruntime.ir.schema import NUMBERS
 from opruntime.kernels import elementwise
 from opruntime.kernels.elementwise import threaded
-from opruntime.ops.common import cast
-from opruntime.ops.elementwise import broadcast_type, in_float32, on_sizes, size_sign, widen
+from opruntime.ops.common import cast, widen
+from opruntime.ops.elementwise import broadcast_type, in_float32, on_sizes, size_sign
 
 Shares = list[Value | None]
 

@@ -71,10 +71,11 @@ def widen(b: Builder, x: Value) -> Value:
     return cast(b, x, accumulator(x.dtype))
 
 
-def check_broadcasts(target: Sequence[Dim], source: Sequence[Dim]) -> None:
-    pairs = zip(reversed(target), reversed(source))
-    if len(target) > len(source) or any(dims.differ(small, 1) and dims.differ(small, big) for small, big in pairs):
-        raise Error(f"shape {shapes.describe(target)} does not broadcast to {shapes.describe(source)}")
+def check_broadcasts(shape: Sequence[Dim], full: Sequence[Dim], name: str = "a shape") -> None:
+    """For an input that may stretch to the full shape, but not the other way round."""
+    pairs = zip(reversed(shape), reversed(full))
+    if len(shape) > len(full) or any(dims.differ(small, 1) and dims.differ(small, big) for small, big in pairs):
+        raise Error(f"{name} of {shapes.describe(shape)} does not broadcast to {shapes.describe(full)}")
 
 
 def shape_of(b: Builder, x: Value) -> Value:

@@ -1,15 +1,13 @@
 """What the records of elementwise operators share: broadcasting, and arithmetic on known sizes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Node, NoGradient, TensorType, Value, assumptions, dims, shapes
 from opruntime.ir.inference import symbolic_array
-from opruntime.kernels.precision import accumulator
-from opruntime.ops.common import cast
+from opruntime.ops.common import cast, widen
 
 STEPWISE = NoGradient("it is constant between its steps", zero=True)
 DISCRETE = NoGradient("its output is not a float", zero=True)
@@ -31,13 +29,6 @@ def same_type_with_axis(x: Value, *, axis: int) -> TensorType:
     if x.has_rank:
         shapes.axis_index(axis, x.rank)
     return x.tensor_type
-
-
-def check_broadcasts(name: str, shape: Sequence[Dim], target: Sequence[Dim]) -> None:
-    """For an input that may stretch to the target's shape, but not the other way round."""
-    pairs = zip(reversed(shape), reversed(target))
-    if len(shape) > len(target) or any(dims.differ(size, 1) and dims.differ(size, full) for size, full in pairs):
-        raise Error(f"{name} must broadcast to the shape {shapes.describe(target)}")
 
 
 def on_sizes(rule: Callable[..., Any]) -> Callable[..., np.ndarray | None]:
@@ -76,11 +67,6 @@ def scaled(x: Any, factor: float) -> Any:
 def finite_or_zero(b: Builder, x: Value) -> Value:
     """A maximum made safe to subtract before Exp."""
     return b.Where(b.Abs(x) < np.inf, x, 0)
-
-
-def widen(b: Builder, x: Value) -> Value:
-    """x in float32 if it is a narrower float."""
-    return cast(b, x, accumulator(x.dtype))
 
 
 def in_float32(expand: Callable[..., Value]) -> Callable[..., Value]:

@@ -5,8 +5,8 @@ from typing import Any
 from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, TensorType, Value, register, shapes
 from opruntime.ir.types import INT64
-from opruntime.ops.common import cast, int_vector, size_of
-from opruntime.ops.elementwise import in_float32, widen
+from opruntime.ops.common import cast, int_vector, size_of, widen
+from opruntime.ops.elementwise import in_float32
 
 _REDUCTION = {"reduction": Attribute("string", "mean", choices=("none", "sum", "mean"))}
 

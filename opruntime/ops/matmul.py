@@ -10,8 +10,8 @@ from opruntime.ir import Builder, Dim, Node, TensorType, Value, register, shapes
 from opruntime.ir.types import FLOAT64, is_float
 from opruntime.kernels import products
 from opruntime.kernels.precision import widened
-from opruntime.ops.common import cast
-from opruntime.ops.elementwise import check_broadcasts, scaled, widen
+from opruntime.ops.common import cast, check_broadcasts, widen
+from opruntime.ops.elementwise import scaled
 
 
 def transposed(b: Builder, x: Value) -> Value:
@@ -75,7 +75,7 @@ def _gemm_shape(left: Sequence[Dim], right: Sequence[Dim], bias: Sequence[Dim], 
         raise Error("B must be a matrix")
     left = (*left[:-2], *left[-2:][::-1]) if attrs["transA"] else left
     shape = product_shape(left, right[::-1] if attrs["transB"] else right)
-    check_broadcasts("C", bias, shape)
+    check_broadcasts(bias, shape, "C")
     return shape
 
 

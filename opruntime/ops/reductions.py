@@ -14,8 +14,8 @@ from opruntime.ir.types import FLOAT64, INT64, is_float
 from opruntime.kernels import reductions
 from opruntime.kernels.precision import accumulator
 from opruntime.kernels.reductions import Axes, reduced_shape
-from opruntime.ops.common import cast, shape_of, size_of
-from opruntime.ops.elementwise import DISCRETE, finite_or_zero, in_float32, widen
+from opruntime.ops.common import cast, shape_of, size_of, widen
+from opruntime.ops.elementwise import DISCRETE, finite_or_zero, in_float32
 
 
 def _chosen_axes(rank: int, listed: Sequence[Any], noop_with_empty_axes: int) -> Axes:

@@ -20,6 +20,8 @@ def convert(name: str, data: Any, type_: Type) -> Any:
             else _as_array(name, data, type_)
         )
         if type_.dims is not None and array.shape != type_.dims and not _fits(array.shape, type_.dims):
+            if type_.dims == () and array.shape == (1,):  # as ONNX Runtime allows
+                return array.reshape(())
             raise Error(
                 f"input {name!r} must have shape {shapes.describe(type_.dims)}, but the feed has {list(array.shape)}."
                 + _layout_hint(array.shape, type_.dims)

@@ -124,7 +124,7 @@ def test_bad_requests(graph, of, wrt, message):
 )
 def test_a_path_without_a_gradient_is_an_error_that_names_the_node(gradient, reason):
     schema = Schema("", inputs=(Parameter("A"), Parameter("B")), outputs=(Parameter("Y"),))
-    opaque = Operator(name="Opaque", signature=schema, infer=lambda a, b: a.type, gradient=gradient)
+    opaque = Operator(name="Opaque", op_type="Opaque", signature=schema, infer=lambda a, b: a.type, gradient=gradient)
     b = opruntime.Builder()
     x, other = b.input("x", np.float32, [2]), b.input("other", np.float32, [2])
     b.node_name = "culprit"

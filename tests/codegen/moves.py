@@ -99,8 +99,7 @@ def cast(d, b):
 def with_parameters(d, b):
     x = d.pick()
     if d.chance(0.2):
-        slope = d.partner(x)
-        return b.PRelu(x, b.Where(b.Less(b.Abs(slope), 100), slope, 1))
+        return b.PRelu(x, d.partner(x))
     if d.chance(0.5):
         return b.Pow(x, d.choice([-2, -1, -0.5, 0.5, 1, 2, 3, 4, 1.5]))
     return b.Clip(x, *(d.operand(x.dtype, []) if d.chance(0.7) else None for _ in range(2)))

@@ -77,11 +77,9 @@ def check_graph(seed, feed_count, tally):
         if isinstance(plain, opruntime.Error):
             return
         assert not isinstance(tuned, opruntime.Error), f"only the tuned plan was refused: {tuned}"
-        results, scans = [], any(node.op.name == "Scan" for node in graph.nodes)
+        results = []
         for _ in range(feed_count if draft.symbolic else max(feed_count // 4, 2)):
             feeds = draft.feeds()
-            if scans and not all(x.size for x in feeds.values()):
-                continue  # with no iteration, a row's size is 0 unless the plan can tell it, as only a tuned one may
             try:
                 outputs = _check_case(graph, plain, tuned, feeds, tally)
             except Exception as error:

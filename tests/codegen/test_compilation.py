@@ -76,7 +76,7 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
 
     kinds = {type(routine).__name__ for routine in routines}
     assert kinds >= {"Lead", "Follow", "Chain", "Loops", "Transpose", "Pack", "Lookup", "Resample", "Recurrence"}
-    assert kinds >= {"Product", "Tile", "NarrowTile", "IntegerTile", "Stencil", "FromImage", "ToImage"}
+    assert kinds >= {"Product", "Tile", "NarrowTile", "IntegerTile", "Stencil", "FromImage", "ToImage", "Remap"}
     for function in routines.values():
         assembly = compiler.compile_object(function.source("routine"), AARCH64, assembly=True)
         assert "\tret" in assembly

@@ -104,7 +104,7 @@ def test_softmax_of_a_large_array():
     ("function", "arrays", "message"),
     [
         (call("Softmax", axis=3), [X], "out of range"),
-        (call("PRelu"), [X[:, :1], normal(3, 1)], "slope must broadcast"),
+        (call("PRelu"), [X[:, :1], normal(3, 1)], "slope of .* does not broadcast"),
         (call("SwiGLU"), [X, X[:1]], "must be equal"),
         (call("Gelu", approximate="fast"), [X], "must be one of"),
         (call("SoftmaxCrossEntropyLoss"), [X, LABELS[:, :2]], "must be equal"),

@@ -101,7 +101,7 @@ def test_integer_products_are_exact(largest):
         (call("MatMul"), operands((2, 3), (4, 2)), "inner sizes"),
         (call("MatMul"), operands((), (4, 2)), "no scalars"),
         (call("Gemm"), operands((2, 3), (2, 3, 2)), "must be a matrix"),
-        (call("Gemm"), operands((1, 3), (3, 2), (4, 2)), "C must broadcast"),
+        (call("Gemm"), operands((1, 3), (3, 2), (4, 2)), "C of .* does not broadcast"),
         (call("Det"), operands((2, 3)), "last two sizes"),
         (call("Einsum", equation="ij,jk"), operands((2, 3)), "2 terms for 1 inputs"),
         (call("Einsum", equation="ijk"), operands((2, 3)), "does not fit"),

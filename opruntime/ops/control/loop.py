@@ -19,7 +19,13 @@ _FIRST_CAPACITY = 16  # rows; the trip count is no guide, since exporters write 
 
 
 def _specialise(
-    limit: Value | None = None, condition: Value | None = None, *inputs: Value, body: Graph, captures: int, **_: Any
+    limit: Value | None = None,
+    condition: Value | None = None,
+    *inputs: Value,
+    body: Graph,
+    captures: int,
+    rows: Rows | None,
+    **_: Any,
 ) -> dict[str, Any]:
     check_single(limit, "the trip count")
     check_single(condition, "the condition")
@@ -34,7 +40,7 @@ def _specialise(
     if body.outputs[0].dtype != types.BOOL:
         raise Error(f"its body must return a bool condition first, not {body.outputs[0].type}")
     check_single(body.outputs[0], "the condition that its body returns")
-    return {"body": body, "rows": Rows(body.outputs[1 + len(initial) :], inputs)}
+    return {"body": body, "rows": Rows(body.outputs[1 + len(initial) :], inputs, rows)}
 
 
 def _trip_count(limit: Value | None, condition: Value | None, body: Graph) -> Dim:

@@ -26,7 +26,7 @@ def _specialise(*inputs: Value, body: Graph, **attributes: Any) -> dict[str, Any
     states, scanned, captured = split_inputs(inputs, attributes)
     row_types = [row_type(x, walk.axis) for x, walk in zip(scanned, read_walks(attributes, "input", len(scanned)))]
     body = retype_iterated(body, [], states, [*row_types, *captured], first=0)
-    return {"body": body, "rows": Rows(body.outputs[len(states) :], inputs)}
+    return {"body": body, "rows": Rows(body.outputs[len(states) :], inputs, attributes["rows"])}
 
 
 def _infer(*inputs: Value, body: Graph, rows: Rows, **attributes: Any) -> list[Type]:

@@ -1,5 +1,6 @@
 """The scan outputs of Loop and Scan: their types, and the arrays that they grow in."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,7 +47,8 @@ class Rows:
     With no iteration there is no row to take a shape from, so a size is kept only if the node's inputs tell it.
     """
 
-    def __init__(self, rows: Sequence[Value], inputs: Sequence[Value | None]) -> None:
+    def __init__(self, rows: Sequence[Value], inputs: Sequence[Value | None], earlier: "Rows | None") -> None:
+        """`earlier` is what the node knew before it was retyped, as by a plan that takes no two sizes to be equal."""
         self._places: dict[Dim, tuple[int, int, bool]] = {}
         """For each size: an input, an index, and whether that is into its entries rather than its shape."""
         for position, value in enumerate(inputs):
@@ -59,6 +61,8 @@ class Rows:
             return size if size in self._places or dims.symbols(size) <= symbols else None
 
         self.types = [TensorType(row.dtype, map(told, row.dims) if row.has_rank else None) for row in rows]
+        is_open = any(told(size) is None for row in self.types for size in row.dims or ())
+        self._earlier = earlier if is_open else None
 
     def stacked_types(self, length: Dim, axes: Sequence[int]) -> list[TensorType]:
         stacked = []
@@ -77,12 +81,16 @@ class Rows:
         }
         symbols = {symbol: number for size, number in told.items() if (symbol := dims.as_symbol(size))}
 
-        def evaluate(size: Dim) -> int:
+        def evaluate(size: Dim, otherwise: int) -> int:
             if dims.symbols(size) <= symbols.keys():
                 return max(dims.evaluate(size, symbols), 0)
-            return told.get(size, 0)
+            return told.get(size, otherwise)
 
-        return [np.empty((0, *map(evaluate, row.dims or ())), row.dtype) for row in self.types]
+        earlier = [row.shape[1:] for row in self._earlier.no_rows(inputs)] if self._earlier else []
+        return [
+            np.empty((0, *map(evaluate, row.dims or (), itertools.chain(known, itertools.repeat(0)))), row.dtype)
+            for row, known in zip(self.types, itertools.chain(earlier, itertools.repeat(())))
+        ]
 
     def __repr__(self) -> str:
         return f"[{', '.join(map(str, self.types))}]"
