@@ -1,6 +1,5 @@
-"""Generated vector code: a small language over LLVM, then a module for each kind of kernel. Nothing here knows a graph.
+"""Generated vector code. Nothing here knows a graph.
 
-A kernel is a frozen dataclass. Its fields are what the code is specialised on, and its `emit` writes the code. Sizes,
-strides and pointers are arguments, so a new input shape compiles nothing. No kernel checks bounds: `lowering` must
-prove or guard every size that it passes.
+The kernels themselves are in `kinds`. The modules beside it are what they are written in (`language`, `functions`,
+`formula`, `kernel`), compiled by (`machine`, `compiler`, `disk_cache`, `lock`) and run by (`team`).
 """

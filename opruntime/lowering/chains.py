@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opruntime.codegen.chain import Chain
 from opruntime.codegen.kernel import ceil_divide, task_count
+from opruntime.codegen.kinds.chain import Chain
 from opruntime.codegen.machine import CACHE_LINE, Machine
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim

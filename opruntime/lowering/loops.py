@@ -3,9 +3,9 @@
 from typing import Any
 
 from opruntime.codegen.kernel import share_evenly
-from opruntime.codegen.loops import Loops
+from opruntime.codegen.kinds.loops import Loops
+from opruntime.codegen.kinds.transpose import Transpose
 from opruntime.codegen.machine import Machine
-from opruntime.codegen.transpose import Transpose
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
 from opruntime.lowering.steps import FormulaStep, Launch, Rows, aligned_buffers

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from opruntime.codegen.kernel import share_evenly
-from opruntime.codegen.narrow_tile import narrow_tile
-from opruntime.codegen.product import Product
-from opruntime.codegen.tile import Tile, choose_tile
-from opruntime.codegen.transpose import Pack
+from opruntime.codegen.kinds.narrow_tile import narrow_tile
+from opruntime.codegen.kinds.product import Product
+from opruntime.codegen.kinds.tile import Tile, choose_tile
+from opruntime.codegen.kinds.transpose import Pack
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
-from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import FormulaStep, Launch, Rows, aligned_buffers
 from opruntime.lowering.terms import Term, write_formula
 from opruntime.lowering.views import View, merge_axes

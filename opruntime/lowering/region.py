@@ -7,7 +7,7 @@ from opruntime.codegen.machine import Machine
 from opruntime.ir import Node, Value
 from opruntime.ir.assumptions import Assumptions
 from opruntime.lowering.chains import form_chains
-from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import Launch, Step
 from opruntime.lowering.views import Buffer, View
 

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opruntime.codegen.axis_maps import AxisMap, Padding
+from opruntime.codegen.kinds.axis_maps import AxisMap, Padding
+from opruntime.codegen.kinds.remap import Combine, Remap, choose_remap
 from opruntime.codegen.machine import Machine
-from opruntime.codegen.remap import Combine, Remap, choose_remap
 from opruntime.ir import Node, dims
 from opruntime.kernels.geometry import to_channels_last
-from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import Launch
 from opruntime.lowering.views import View
 

@@ -1,12 +1,12 @@
-"""Launching the kernels that are built on `codegen.rows.RowKernel`."""
+"""Launching the kernels that are built on `codegen.kinds.rows.RowKernel`."""
 
 from collections.abc import Callable
 from typing import Any
 
 from opruntime.codegen.formula import Formula
-from opruntime.codegen.rows import RowKernel
+from opruntime.codegen.kinds.rows import RowKernel
 from opruntime.ir import dims
-from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import FormulaStep, Launch
 from opruntime.lowering.terms import Term, write_formula
 from opruntime.lowering.views import View

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opruntime.codegen.stencil import WIDEST_UNROLLED, Stencil
+from opruntime.codegen.kinds.stencil import WIDEST_UNROLLED, Stencil
 from opruntime.ir import dims
 from opruntime.kernels.geometry import Window
-from opruntime.lowering.lowering import Lowering
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import FormulaStep, Launch
 from opruntime.lowering.terms import Term, write_formula
 from opruntime.lowering.views import View

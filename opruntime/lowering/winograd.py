@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from opruntime.codegen.kernel import Kernel, ceil_divide, cut_units, share_evenly
-from opruntime.codegen.winograd import FromImage, Matrix, ToImage, transforms
+from opruntime.codegen.kinds.winograd import FromImage, Matrix, ToImage, transforms
 from opruntime.ir import dims
 from opruntime.ir.types import FLOAT32
 from opruntime.kernels.geometry import Window
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.products import Packed, multiply, pack
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import FormulaStep, Launch, Rows
 from opruntime.lowering.terms import Term, write_formula
 from opruntime.lowering.views import View

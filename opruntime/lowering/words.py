@@ -11,8 +11,8 @@ import numpy as np
 from opruntime.codegen.language import I32, U8
 from opruntime.ir import Value, dims
 from opruntime.ir.dims import Dim
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.rules.movement import pad_with
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.terms import Pending, Term, apply, load, size_term
 from opruntime.lowering.views import View
 

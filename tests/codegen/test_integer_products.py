@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import opruntime
-from opruntime.codegen import compiler, integer_tile, machine
+from opruntime.codegen import compiler, machine
+from opruntime.codegen.kinds import integer_tile
 from opruntime.codegen.machine import Machine
 from tests.support import assert_close, make_graph, normal, run_graph
 

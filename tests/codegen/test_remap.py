@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import opruntime
-from opruntime.codegen import compiler, machine, remap_tables
-from opruntime.codegen.axis_maps import Padding
-from opruntime.codegen.remap import Remap
+from opruntime.codegen import compiler, machine
+from opruntime.codegen.kinds import remap_tables
+from opruntime.codegen.kinds.axis_maps import Padding
+from opruntime.codegen.kinds.remap import Remap
 from tests.support import assert_tiers_agree, make_graph, normal, run
 
 # Short and ragged lines, few and many channels, whole vectors of channels, and lines that are cut into pieces.

@@ -5,15 +5,15 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from opruntime.codegen.tile import Tile
+from opruntime.codegen.kinds.tile import Tile
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
 from opruntime.lowering import winograd
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.products import multiply, narrow_tile_for, pack, pack_for_rows
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import pad_with
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.stencils import channels_last, in_order, slide
 from opruntime.lowering.terms import Pending, Term, apply, load
 from opruntime.lowering.views import View

@@ -8,8 +8,8 @@ import numpy as np
 from opruntime.codegen.formula import FLOAT32_FUNCTIONS
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.registry import ELEMENTS, FLOAT16, FLOATS, NUMBERS, lowers
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.terms import Pending, Term, apply, load, size_term
 from opruntime.lowering.views import View
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.lookup import AddAtIndices, Lookup
+from opruntime.codegen.kinds.lookup import AddAtIndices, Lookup
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.dims import Dim
 from opruntime.ir.types import INT64, is_float
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.registry import ELEMENTS, NUMBERS, lowers
 from opruntime.lowering.rows import long_axes, produce_rows
 from opruntime.lowering.rules.movement import reshape
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import Launch
 from opruntime.lowering.views import View
 from opruntime.ops.creation import whole_number

@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opruntime.codegen.integer_tile import I8, IntegerTile, choose_integer_tile
+from opruntime.codegen.kinds.integer_tile import I8, IntegerTile, choose_integer_tile
 from opruntime.codegen.language import F32, I32, U8
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
 from opruntime.lowering import words
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.products import Packed, multiply, pack
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.convolution import convolve, convolve_on_tile, grouped_weights, image, new_image
 from opruntime.lowering.rules.matmul import as_matrices
 from opruntime.lowering.rules.movement import reshape
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.stencils import in_order
 from opruntime.lowering.terms import Pending, Term, apply, load, size_term
 from opruntime.lowering.views import View

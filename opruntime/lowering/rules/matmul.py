@@ -1,10 +1,10 @@
 """MatMul. Transposed and sliced operands are read where they lie."""
 
 from opruntime.ir import Node, shapes
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.products import multiply, pack, pack_for_rows
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import reshape
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.views import View
 
 

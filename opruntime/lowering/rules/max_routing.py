@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.codegen.kinds.max_routing import FirstMaximum, RouteToMaxima
 from opruntime.codegen.language import I32, I64
-from opruntime.codegen.max_routing import FirstMaximum, RouteToMaxima
 from opruntime.ir import Node, dims
 from opruntime.kernels import geometry
 from opruntime.kernels.geometry import Window
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rows import produce_rows
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.stencils import channels_last, in_order, slide
 from opruntime.lowering.views import View
 

@@ -4,8 +4,8 @@ import itertools
 
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.dims import Dim
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.registry import ELEMENTS, lowers
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.views import View, magnitude, matching_runs
 from opruntime.ops.slicing import slice_ranges
 

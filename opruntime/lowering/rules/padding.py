@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from opruntime.codegen.axis_maps import Padding, Unpadding
+from opruntime.codegen.kinds.axis_maps import Padding, Unpadding
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.remaps import memory_order, remap
 from opruntime.lowering.rules.movement import pad_with
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import FormulaStep
 from opruntime.lowering.views import View
 from opruntime.ops.padding import fill_value, image_pads, known_pads

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.axis_maps import Sliding, Spreading
-from opruntime.codegen.remap import Combine
+from opruntime.codegen.kinds.axis_maps import Sliding, Spreading
+from opruntime.codegen.kinds.remap import Combine
 from opruntime.ir import Node, Value
 from opruntime.kernels import geometry
 from opruntime.kernels.geometry import Window
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.remaps import MOST_TAPS, memory_order, remap
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.stencils import channels_last, in_order, slide
 from opruntime.lowering.terms import Pending, Term, apply, load
 from opruntime.lowering.views import View

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.codegen.kinds.recurrence import ACTIVATIONS, Recurrence
 from opruntime.codegen.language import BOOL, F32, I32
-from opruntime.codegen.recurrence import ACTIVATIONS, Recurrence
 from opruntime.ir import Node
 from opruntime.ir.dims import Dim
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.products import multiply, pack
 from opruntime.lowering.registry import lowers
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import Launch
 from opruntime.lowering.terms import Pending, Term, apply, load, size_term
 from opruntime.lowering.views import View

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.codegen.kinds.resample import Resample, TappedAxis
 from opruntime.codegen.language import I32
 from opruntime.codegen.machine import Machine
-from opruntime.codegen.resample import Resample, TappedAxis
 from opruntime.ir import Node, Value
 from opruntime.ir.dims import Dim
 from opruntime.kernels import resampling
 from opruntime.kernels.resampling import Method, Stretch
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.registry import ELEMENTS, FLOATS, lowers
 from opruntime.lowering.rows import long_axes, produce_rows
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.views import View
 from opruntime.ops.resize import present
 

@@ -1,12 +1,12 @@
 """Unfold and UnfoldBackward."""
 
-from opruntime.codegen.axis_maps import Folding, Unfolding
+from opruntime.codegen.kinds.axis_maps import Folding, Unfolding
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels import geometry
-from opruntime.lowering.lowering import Lowering
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.remaps import MOST_TAPS, launch_remap
+from opruntime.lowering.state import Lowering
 from opruntime.lowering.views import View
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opruntime.codegen.kernel import Task
+from opruntime.codegen.kinds.rows import Reader, RowKernel
 from opruntime.codegen.language import I32, Expr, Pointer
-from opruntime.codegen.rows import Reader, RowKernel
 
 
 class TappedAxis(NamedTuple):

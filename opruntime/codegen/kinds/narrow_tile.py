@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opruntime.codegen.kinds.tile import MOST_ROWS, Tile
 from opruntime.codegen.language import I64, Expr, Function
 from opruntime.codegen.machine import Machine
-from opruntime.codegen.tile import MOST_ROWS, Tile
 
 
 @dataclass(frozen=True)

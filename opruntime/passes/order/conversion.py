@@ -15,9 +15,8 @@ from opruntime.ir import Graph, Node, TensorType, Type, Value
 from opruntime.ir.rewriting import copy_of, start_copy
 from opruntime.kernels.geometry import with_lengths
 from opruntime.ops.common import int_vector, size_of
-from opruntime.passes import order_images
-from opruntime.passes.order_carriers import Carrier, Permutation, carrier_of, moved, pick, without
-from opruntime.passes.order_images import Layout
+from opruntime.passes.order.carriers import Carrier, Permutation, carrier_of, moved, pick, without
+from opruntime.passes.order.images import Layout, declared_layout, find_images, fits_padding, record, transposition
 
 
 def to_order(graph: Graph, order: str) -> Graph:
@@ -30,7 +29,7 @@ def to_order(graph: Graph, order: str) -> Graph:
         raise Error(f"to_order takes a Graph, not {type(graph).__name__}; use opruntime.load or Builder.build")
     if order not in ("NCHW", "NHWC"):
         raise Error(f"order must be 'NCHW' or 'NHWC', not {order!r}")
-    images = order_images.find_images(graph)
+    images = find_images(graph)
     edges = {value: images[value] for value in (*graph.inputs, *graph.outputs) if value in images}
     if all(layout.order == order for layout in edges.values()):
         return graph
@@ -39,7 +38,7 @@ def to_order(graph: Graph, order: str) -> Graph:
     for value, layout in edges.items():
         if value.name in declared:
             declared[value.name] = _permuted_type(declared[value.name], layout.permutation_to(order))
-    metadata = dataclasses.replace(order_images.record(graph.metadata, edges, order), declared=declared)
+    metadata = dataclasses.replace(record(graph.metadata, edges, order), declared=declared)
     return dataclasses.replace(converted, metadata=metadata)
 
 
@@ -170,8 +169,8 @@ class _Conversion:
         """The permutation in which a node computes: the target order, unless that costs a Transpose for nothing."""
         identity = tuple(range(carrier.rank))
         if "order" in node.attrs:
-            layout, found = order_images.declared_layout(node), self._images.get(node.output)
-            if node.op.name.startswith("PadImage") and found and order_images.fits_padding(node, found):
+            layout, found = declared_layout(node), self._images.get(node.output)
+            if node.op.name.startswith("PadImage") and found and fits_padding(node, found):
                 layout = found
             return layout.permutation_to(self._order) if 3 <= layout.rank <= 5 else identity
         operands = [x for x in map(node.input, carrier.inputs) if x and x.rank == carrier.rank]
@@ -188,7 +187,7 @@ class _Conversion:
         if x not in self._images and node.output not in self._images:
             return False
         source, base = self._aliases.get(x, (x, _identity(x)))
-        self._aliases[node.output] = source, tuple(base[axis] for axis in order_images.transposition(node))
+        self._aliases[node.output] = source, tuple(base[axis] for axis in transposition(node))
         return True
 
     def _shape(self, node: Node) -> bool:
@@ -224,7 +223,7 @@ class _Conversion:
         factors: Any = parts[axis : axis + 2]
         if parts != (*x.dims[:axis], *factors, *x.dims[axis + 1 :]) or len(factors) != 2:
             return False
-        if order_images.transposition(swap) != _swapping(axis, len(parts)) or not _are_static(factors):
+        if transposition(swap) != _swapping(axis, len(parts)) or not _are_static(factors):
             return False
         b, new, axis = self._b, self._get(x, perm), perm.index(axis)
         sizes = [size_of(b, new, other) for other in range(new.rank)]

@@ -13,12 +13,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opruntime.codegen.axis_maps import AxisMap
 from opruntime.codegen.formula import ARITHMETIC
 from opruntime.codegen.kernel import Kernel, Task, ceil_divide, share_evenly
+from opruntime.codegen.kinds.axis_maps import AxisMap
+from opruntime.codegen.kinds.remap_tables import ABSENT, line_tables, row_tables
 from opruntime.codegen.language import BOOL, I32, I64, Expr, Pointer, Variable
 from opruntime.codegen.machine import CACHE_LINE, Machine
-from opruntime.codegen.remap_tables import ABSENT, line_tables, row_tables
 
 Combine = Literal["copy", "sum", "mean", "weighted", "largest"]
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from opruntime.codegen.kernel import Kernel, Task, ceil_divide, share_evenly, task_count
+from opruntime.codegen.kinds.rows import Reader, RowKernel
 from opruntime.codegen.language import I64, Expr
 from opruntime.codegen.machine import Machine
-from opruntime.codegen.rows import Reader, RowKernel
 
 
 def _from_front(k: Task, index: Expr) -> Expr:

@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from opruntime.codegen import functions
 from opruntime.codegen.kernel import Kernel, Task, ceil_divide, task_count
+from opruntime.codegen.kinds.tile import Tile
 from opruntime.codegen.language import F32, I32, I64, Expr, Pointer
 from opruntime.codegen.machine import Machine
-from opruntime.codegen.tile import Tile
 
 ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "Sigmoid": functions.sigmoid,

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from opruntime.codegen.kinds.tile import Tile, choose_tile
 from opruntime.codegen.language import I32, U8, Expr
 from opruntime.codegen.machine import Machine
-from opruntime.codegen.tile import Tile, choose_tile
 
 I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
 

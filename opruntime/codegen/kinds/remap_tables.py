@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.axis_maps import AxisMap, Links
+from opruntime.codegen.kinds.axis_maps import AxisMap, Links
 from opruntime.kernels import memory
 
 ABSENT = -1

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from opruntime.codegen.kernel import Task
+from opruntime.codegen.kinds.rows import Reader, RowKernel
 from opruntime.codegen.language import I32, I64, Expr
-from opruntime.codegen.rows import Reader, RowKernel
 
 
 def _spans(k: Task, position: Sequence[Expr]) -> list[tuple[Expr, Expr]]:

@@ -10,9 +10,9 @@ from typing import Any
 
 from opruntime.codegen.formula import Evaluator, Formula
 from opruntime.codegen.kernel import Kernel, Task, ceil_divide, task_count
+from opruntime.codegen.kinds.tile import Tile
 from opruntime.codegen.language import I64, Expr, Pointer
 from opruntime.codegen.machine import CACHE_LINE, Machine
-from opruntime.codegen.tile import Tile
 
 _TILES_IN_BLOCK = 8  # enough rows to pay for bringing a panel in from the last-level cache
 _MOST_TILES_IN_BLOCK = 40
