@@ -108,6 +108,12 @@ def _product_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return b.CumProd(x, axis, exclusive=1, reverse=reverse) * _sum_onward(b, x, dy, axis, reverse)
 
 
+def product_by_doubling(b: Builder, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    """CumProd for opsets that lack it."""
+    factors = _previous(b, x, axis, reverse, 1) if exclusive else x
+    return _scan_by_doubling(b, [factors], axis, reverse, lambda body, earlier, y: [y * earlier(y, 1)])
+
+
 register("CumSum", infer=_infer_along_axis, kernel=_running(np.add), gradient=_sum_gradient)
 register("CumProd", infer=_infer_along_axis, kernel=_running(np.multiply), gradient=_product_gradient)
 

@@ -72,10 +72,10 @@ def test_onnxruntime_runs_every_opset(name, opset):
 
 
 def test_the_opset_rises_only_as_far_as_needed():
-    graph, _ = make_graph(lambda b, x: b.CumProd(x, 0), floats(1, 2))
+    graph, _ = make_graph(lambda b, x: b.BitCast(x, to=np.int32), floats(1, 2))
     model = exported(graph)
     assert (opset_of(model), model.ir_version) == (26, 13)
-    with pytest.raises(opruntime.Error, match=r"CumProd.*opset 21 has no such operator; opset 26 would do"):
+    with pytest.raises(opruntime.Error, match=r"BitCast.*opset 21 has no such operator; opset 26 would do"):
         opruntime.to_onnx(graph, 21)
     with pytest.raises(opruntime.Error, match="from 11 to"):
         opruntime.to_onnx(graph, 3)

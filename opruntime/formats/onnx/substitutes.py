@@ -12,6 +12,7 @@ import numpy as np
 
 from opruntime.ir import Builder, Value, shapes, types
 from opruntime.ops.common import cast, entries, int_vector, size_of
+from opruntime.ops.cumulative import product_by_doubling
 
 
 def _log1p(b: Builder, x: Value) -> Value:
@@ -123,6 +124,7 @@ def _over_no_axes(b: Builder, x: Value, axes: Value | None = None, **attributes:
 
 
 SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    "CumProd": product_by_doubling,
     "Expm1": _expm1,
     "GreaterOrEqual": lambda b, x, y: b.Greater(x, y) | b.Equal(x, y),
     "HammingWindow": _hamming_window,
