@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.ir import Builder, Node, Value
 from opruntime.kernels import geometry
-from opruntime.ops.padding import image_pads, known_pads
+from opruntime.ops.windows.padding import image_pads, known_pads
 
 
 def _pass_on(b: Builder, node: Node, inputs: Sequence[Any]) -> Value:

@@ -8,7 +8,7 @@ import pytest
 import opruntime
 from opruntime.ir import dims
 from opruntime.ir.assumptions import Assumptions
-from opruntime.ops.slicing import slice_ranges
+from opruntime.ops.movement.slicing import slice_ranges
 from tests.support import normal, run
 
 N, M = dims.named("n"), dims.named("m")

@@ -9,7 +9,7 @@ from opruntime.errors import Error
 from opruntime.formats.caffe2.arguments import Arguments
 from opruntime.ir import Builder, Value
 from opruntime.kernels import geometry
-from opruntime.ops.windows import last_sizes, slice_axis
+from opruntime.ops.windows.graph_geometry import last_sizes, slice_axis
 
 
 class LegacyPad(enum.IntEnum):

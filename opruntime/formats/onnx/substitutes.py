@@ -12,7 +12,7 @@ import numpy as np
 
 from opruntime.ir import Builder, Value, shapes, types
 from opruntime.ops.common import cast, entries, int_vector, size_of
-from opruntime.ops.cumulative import product_by_doubling
+from opruntime.ops.math.cumulative import product_by_doubling
 
 
 def _log1p(b: Builder, x: Value) -> Value:

@@ -17,7 +17,7 @@ from opruntime.lowering.state import Lowering
 from opruntime.lowering.stencils import channels_last, in_order, slide
 from opruntime.lowering.terms import Pending, Term, apply, load
 from opruntime.lowering.views import View
-from opruntime.ops.convolution import layer
+from opruntime.ops.windows.convolution import layer
 
 _FEW_CHANNELS = 16  # below it, a tap is too short a run for the tile, and a row of taps is read as one
 

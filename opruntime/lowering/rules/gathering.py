@@ -15,7 +15,7 @@ from opruntime.lowering.rules.movement import reshape
 from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import Launch
 from opruntime.lowering.views import View
-from opruntime.ops.creation import whole_number
+from opruntime.ops.sources.creation import whole_number
 
 _GATHER_CYCLES = 20
 

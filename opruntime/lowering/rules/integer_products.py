@@ -24,7 +24,7 @@ from opruntime.lowering.state import Lowering
 from opruntime.lowering.stencils import in_order
 from opruntime.lowering.terms import Pending, Term, apply, load, size_term
 from opruntime.lowering.views import View
-from opruntime.ops.convolution import layer
+from opruntime.ops.windows.convolution import layer
 
 _DTYPES = (U8, I8, I32)
 _EXACT_TAPS = 2**24 // 255**2  # up to here, float32 holds every partial sum of a depthwise window

@@ -7,7 +7,7 @@ from opruntime.ir.dims import Dim
 from opruntime.lowering.registry import ELEMENTS, lowers
 from opruntime.lowering.state import Lowering
 from opruntime.lowering.views import View, magnitude, matching_runs
-from opruntime.ops.slicing import slice_ranges
+from opruntime.ops.movement.slicing import slice_ranges
 
 
 def reshape(r: Lowering, view: View, sizes: tuple[Dim, ...]) -> View:

@@ -11,7 +11,7 @@ from opruntime.lowering.rules.movement import pad_with
 from opruntime.lowering.state import Lowering
 from opruntime.lowering.steps import FormulaStep
 from opruntime.lowering.views import View
-from opruntime.ops.padding import fill_value, image_pads, known_pads
+from opruntime.ops.windows.padding import fill_value, image_pads, known_pads
 
 
 def _amounts(node: Node) -> list[Dim] | None:

@@ -19,7 +19,7 @@ from opruntime.lowering.registry import ELEMENTS, FLOATS, lowers
 from opruntime.lowering.rows import long_axes, produce_rows
 from opruntime.lowering.state import Lowering
 from opruntime.lowering.views import View
-from opruntime.ops.resize import present
+from opruntime.ops.images.resize import present
 
 _GATHER_CYCLES = 10  # for one vector, where a plain load takes one
 _PASS_CYCLES = 6  # to write a vector and read it back

@@ -11,7 +11,7 @@ import numpy as np
 
 from opruntime.ir import Builder, Node, Value
 from opruntime.kernels import geometry
-from opruntime.ops.padding import image_pads
+from opruntime.ops.windows.padding import image_pads
 
 Permutation: TypeAlias = tuple[int, ...]
 

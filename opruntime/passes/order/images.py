@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from opruntime.errors import Error
 from opruntime.ir import Graph, Metadata, Node, Value
-from opruntime.ops.padding import image_pads
+from opruntime.ops.windows.padding import image_pads
 from opruntime.passes.order.carriers import Permutation, carrier_of, image_inputs
 
 _RECORD = "opruntime.nhwc_images"

@@ -12,7 +12,7 @@ from opruntime.formats.caffe2.table import Call, Gradient, translates
 from opruntime.ir import Builder, Value, shapes
 from opruntime.kernels import geometry
 from opruntime.ops.common import cast, full_like, int_vector, shape_of, size_of
-from opruntime.ops.normalisation import standardise
+from opruntime.ops.layers.normalisation import standardise
 
 
 def as_matrix(b: Builder, x: Value, axis: int) -> Value:

@@ -12,7 +12,7 @@ from opruntime.formats.caffe2.table import STOPS, Call, translates
 from opruntime.ir import Builder, Value
 from opruntime.ir.types import FLOAT32, is_integer
 from opruntime.ops.common import cast, int_vector, size_of
-from opruntime.ops.windows import counting
+from opruntime.ops.windows.graph_geometry import counting
 
 _LABELLED: dict[str, Any] = {"inputs": (2, 2), "dtypes": {1: np.int32}}
 _LEAST_PROBABILITY = 1e-20

@@ -7,7 +7,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.formats.onnx.upgrades.table import Call, translate, upgrade
 from opruntime.ir import Builder, Value, types
-from opruntime.ops.padding import known_pads
+from opruntime.ops.windows.padding import known_pads
 
 LINEAR_AND_CUBIC = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 

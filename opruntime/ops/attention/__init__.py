@@ -1,0 +1,1 @@
+"""Attention in its several forms, and rotary position embeddings."""

@@ -1,0 +1,63 @@
+"""Cast, CastLike and BitCast."""
+
+from typing import Any
+
+import numpy as np
+
+from opruntime.errors import Error
+from opruntime.ir import Attribute, Dim, NoGradient, TensorType, Value, dims, register, types
+from opruntime.kernels import casting
+from opruntime.ops.common import cast
+from opruntime.ops.elementwise.common import on_sizes
+
+_ROUND_MODE = {"round_mode": Attribute("string", "up", choices=casting.ROUND_MODES)}
+
+
+def _infer_cast(x: Value, *, to: int, **_: Any) -> TensorType:
+    if (dtype := types.as_dtype(to)).kind == "c":
+        raise Error(f"it cannot convert to {dtype}")
+    return TensorType(dtype, x.tensor_type.dims)
+
+
+def _cast_size(size: Dim, *, to: int, **_: Any) -> Dim | None:
+    dtype = types.as_dtype(to)
+    if dtype == types.BOOL:
+        return size != 0 if isinstance(size, int) or dims.differ(size, 0) else None
+    if isinstance(size, int):
+        return int(np.int64(size).astype(dtype))
+    return size if dtype.itemsize >= 4 else None  # a narrower type could well wrap
+
+
+register(
+    "Cast",
+    attributes=_ROUND_MODE,
+    infer=_infer_cast,
+    kernel=lambda x, *, to, **rules: casting.convert(x, types.as_dtype(to), **rules),
+    contents=on_sizes(_cast_size),
+    gradient=lambda b, node, dy: cast(b, dy, node.inputs[0].dtype),
+)
+
+register(
+    "CastLike",
+    attributes=_ROUND_MODE,
+    infer=lambda x, like, **_: TensorType(like.dtype, x.tensor_type.dims),
+    kernel=lambda x, like, **rules: casting.convert(x, like.dtype, **rules),
+    contents=lambda x, like, **_: on_sizes(_cast_size)(x, to=like.dtype),
+    expand=lambda b, x, like, **rules: b.Cast(x, to=like.dtype, **rules),
+    gradient=lambda b, node, dy, wanted: (cast(b, dy, node.inputs[0].dtype) if wanted[0] else None, None),
+)
+
+
+def _infer_bit_cast(x: Value, *, to: int) -> TensorType:
+    dtype = types.as_dtype(to)
+    if dtype == types.STRING or casting.bit_width(dtype) != casting.bit_width(x.dtype):
+        raise Error(f"{x.dtype} and {dtype} must have the same number of bits")
+    return TensorType(dtype, x.tensor_type.dims)
+
+
+register(
+    "BitCast",
+    infer=_infer_bit_cast,
+    kernel=lambda x, *, to: x.view(types.as_dtype(to)),
+    gradient=NoGradient("a bit pattern is not a smooth function of the number that it holds"),
+)

@@ -1,0 +1,1 @@
+"""Decoding and resampling images, and the regions and boxes of detection."""

@@ -1,0 +1,1 @@
+"""Operators that combine elements along axes: reductions, running sums and linear algebra."""

@@ -1,0 +1,1 @@
+"""Fourier transforms, and the filters that go with them."""

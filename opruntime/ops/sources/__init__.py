@@ -1,0 +1,1 @@
+"""Operators that make new tensors: constants, ranges and random numbers."""

@@ -1,0 +1,1 @@
+"""Losses, optimizers, and operators that steer gradients or sum them over ranks."""
