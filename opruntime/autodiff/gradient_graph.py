@@ -1,12 +1,14 @@
 """`grad`: the graph that computes a graph's gradients."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 
 from opruntime.errors import Error
 from opruntime.ir import Builder, Graph, TensorType, Value
+from opruntime.ir.codes import carries_gradient
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
-from opruntime.ir.sweep import backpropagate, carries_gradient
+from opruntime.ir.sweep import backpropagate
 from opruntime.ops.common import full_like, zeros_like
 
 
@@ -30,13 +32,25 @@ def grad(graph: Graph, of: str | Iterable[str] | Mapping[str, str], wrt: str | I
     gradients = backpropagate(b, forward, seeds, variables)
     for variable, gradient in zip(variables, gradients):
         results.append(b.rename(gradient or zeros_like(b, variable), b.unique_name(f"{variable.name}_grad")))
+    # A file must give each input and output a rank. Where inference lost one, it is that of the value it belongs to.
+    owners = {result.name: variable for result, variable in zip(results[-len(variables) :], variables)}
+    owners.update((name, graph.value(target)) for target, name in (of.items() if isinstance(of, Mapping) else ()))
+    ranks = {name: type_ for name, owner in owners.items() if (type_ := _rank_only(graph, owner)) is not None}
+    b.metadata = dataclasses.replace(b.metadata, declared={**b.metadata.declared, **ranks})
     return b.finish(results)
 
 
+def _rank_only(graph: Graph, value: Value) -> TensorType | None:
+    type_ = value.type if value.has_rank else graph.metadata.declared.get(value.name)
+    if not isinstance(type_, TensorType) or type_.dims is None:
+        return None
+    return TensorType(value.dtype, [None] * len(type_.dims))
+
+
 def _float_values(graph: Graph, names: str | Iterable[str], role: str) -> list[Value]:
-    values = [
-        graph.value(name) for name in (names if isinstance(names, Iterable) and not isinstance(names, str) else [names])
-    ]
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        names = [names]
+    values = [graph.value(name) for name in names]
     if not values:
         raise Error(f"`{role}` names no value")
     for value in values:

@@ -169,7 +169,7 @@ class Metadata:
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The file format's own descriptive fields, such as the producer and the doc string."""
     declared: Mapping[str, Type] = field(default_factory=dict)
-    """The outputs' declared types. They can be wrong, so they only name the sizes that inference left open."""
+    """Declared types, by name. They can be wrong, so they only stand in for what inference left open."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,9 +1,10 @@
 import numpy as np
+import onnx
 import pytest
 
 import opruntime
 from opruntime.ir import NoGradient, Operator, Parameter, Schema
-from tests.support import assert_close, assert_differentiates, make_graph, normal, run_graph
+from tests.support import assert_close, assert_differentiates, assert_exports, make_graph, normal, run_graph
 
 X, Y = normal(2, 3), normal(2, 3, seed=1)
 
@@ -132,3 +133,23 @@ def test_a_path_without_a_gradient_is_an_error_that_names_the_node(gradient, rea
     with pytest.raises(opruntime.Error, match=rf"node 'culprit' \(Opaque\).*{reason}"):
         opruntime.grad(graph, "y", "x")
     assert names(opruntime.grad(graph, "y", "other").outputs) == ["y", "other_grad"]
+
+
+def test_a_fully_masked_row_that_attention_discards_has_no_gradient(kernels):
+    def attend(b, scores, mask):
+        weights = b.Softmax(scores + mask)
+        return b.Where(b.IsNaN(weights), 0, weights) * np.float32([1, 2, 3])
+
+    mask = np.float32([[0, -np.inf, 0], [-np.inf] * 3])
+    graph, feeds = make_graph(attend, np.zeros((2, 3), np.float32), mask)
+    _, gradient = opruntime.Session(opruntime.grad(graph, "y0", "x0"), kernels=kernels).run(None, feeds)
+    np.testing.assert_allclose(gradient, [[-0.5, 0, 0.5], [0, 0, 0]], atol=1e-6)
+
+
+def test_seeds_and_gradients_export_with_the_ranks_that_the_file_declared():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21]>
+        g (float[n, 1, 3] x) => (float[n, 3] y) { squeezed = Squeeze(x) y = Tanh(squeezed) }""")
+    first = opruntime.grad(opruntime.load(model), {"y": "dy"}, "x")
+    feeds = {"x": normal(2, 1, 3, dtype=np.float32), "dy": normal(2, 3, dtype=np.float32)}
+    assert_exports(first, feeds)
+    assert_exports(opruntime.grad(first, {"x_grad": "v"}, ["x", "dy"]), {**feeds, "v": feeds["x"]})

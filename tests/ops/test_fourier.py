@@ -77,3 +77,7 @@ def test_the_faint_bins_of_a_steady_signal_do_not_cancel_to_zero(kernels):
     spectra = run(lambda b, x: b.STFT(x, 5, window), levels, kernels=kernels)
     exact = np.fft.rfft(levels[:, :, 0].astype(np.float64) * window)
     np.testing.assert_allclose(np.hypot(*np.moveaxis(spectra[:, 0], -1, 0)), np.abs(exact), rtol=1e-5)
+
+
+def test_a_signal_without_an_axis_of_parts_exports():
+    assert_matches_onnxruntime(lambda b, x: b.STFT(x, 4, None, 8), normal(2, 32, dtype=np.float32))

@@ -59,7 +59,8 @@ class _GraphWriter:
 
     def write_main(self, graph: Graph) -> None:
         for value in graph.inputs:
-            self._proto.input.add(name=value.name, type=onnx_defs.type_to_proto(value.type))
+            type_ = value.type if value.has_rank else graph.metadata.declared.get(value.name, value.type)
+            self._proto.input.add(name=value.name, type=onnx_defs.type_to_proto(type_))
         for name, array in graph.defaults.items():
             write_tensor(self._proto.initializer.add(name=name), array, self._file.data_file)
         self._write_nodes(graph)

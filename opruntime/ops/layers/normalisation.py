@@ -178,4 +178,7 @@ register(
     "MeanVarianceNormalization",
     infer=lambda x, *, axes, epsilon: _infer_along(x, axes),
     expand=_expand_mean_variance,
+    export=lambda b, x, **attributes: (
+        _expand_mean_variance(b, x, **attributes) if x.has_rank else None
+    ),  # ONNX Runtime has no epsilon
 )

@@ -58,6 +58,8 @@ def _expand_log_softmax(b: Builder, x: Value, *, axis: int) -> Value:
 
 
 def _softmax_gradient(b: Builder, x: Value, y: Value, dy: Value, *, axis: int) -> Value:
+    # A fully masked row is NaN, and attention discards it. Nothing flows into it, so nothing may flow out.
+    y = b.Where(b.IsNaN(y) & b.Equal(dy, 0), 0, y)
     return y * (dy - b.ReduceSum(b.Mul(dy, y), [axis]))
 
 

@@ -75,7 +75,7 @@ def _gemm_shape(left: Sequence[Dim], right: Sequence[Dim], bias: Sequence[Dim], 
         raise Error("B must be a matrix")
     left = (*left[:-2], *left[-2:][::-1]) if attrs["transA"] else left
     shape = product_shape(left, right[::-1] if attrs["transB"] else right)
-    check_broadcasts(bias, shape, "C")
+    check_broadcasts(bias if attrs["beta"] else (), shape, "C")
     return shape
 
 

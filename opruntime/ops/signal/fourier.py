@@ -174,4 +174,9 @@ def _expand_stft(b: Builder, x: Value, step: Value, window: Any = None, length: 
     return b.Slice(b.DFT(frames), [0], b.Unsqueeze(length // 2 + 1, [0]), [2])
 
 
-register("STFT", infer=_infer_stft, kernel=_stft, expand=_expand_stft)
+def _export_stft(b: Builder, x: Value, *rest: Value | None, onesided: int) -> Value | None:
+    """ONNX's checker wants the axis of a real signal's one part."""
+    return b.STFT(b.Unsqueeze(x, [2]), *rest, onesided=onesided) if x.has_rank and x.rank == 2 else None
+
+
+register("STFT", infer=_infer_stft, kernel=_stft, expand=_expand_stft, export=_export_stft)
