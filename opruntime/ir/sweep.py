@@ -6,11 +6,9 @@ from typing import Any
 from opruntime.errors import Error
 from opruntime.ir import types
 from opruntime.ir.builder import KERNEL_FAULTS, Builder
-from opruntime.ir.codes import carries_gradient, casts_codes, dependents, obstacle, takes_floats
+from opruntime.ir.codes import casts_codes, dependents, obstacle, takes_floats
 from opruntime.ir.graph import Node, Value
 from opruntime.ir.registry import NoGradient, as_tuple, keywords, takes_keyword
-
-__all__ = ["backpropagate", "carries_gradient", "through_stand_in"]
 
 
 def backpropagate(

@@ -92,11 +92,20 @@ def size_of(b: Builder, x: Value, axis: int) -> int | Value:
     return size if isinstance(size, int) else b.Shape(x, start=axis, end=axis + 1)
 
 
+def sizes_of(b: Builder, x: Value) -> list[int | Value]:
+    return [size_of(b, x, axis) for axis in range(x.rank)]
+
+
 def int_vector(b: Builder, parts: Sequence[int | Value]) -> Value:
     """An int64 vector from ints and int64 vectors."""
     if not any(isinstance(part, Value) for part in parts):
         return b.constant(list(parts), dtype=np.int64)
     return b.Concat(*(part if isinstance(part, Value) else np.array([part], np.int64) for part in parts), axis=0)
+
+
+def reshape(b: Builder, x: Value, *sizes: int | Value) -> Value:
+    """x with these sizes, given as for `int_vector`. A 0 is an empty axis, and does not copy x's size."""
+    return b.Reshape(x, int_vector(b, sizes), allowzero=1)
 
 
 def full_like(b: Builder, x: Value, number: Any) -> Value:

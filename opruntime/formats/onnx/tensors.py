@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO
 
-import ml_dtypes
 import numpy as np
 import onnx
 
@@ -15,6 +14,7 @@ from opruntime.errors import Error
 from opruntime.formats import files
 from opruntime.ir import types
 from opruntime.kernels import memory
+from opruntime.kernels.casting import bit_width
 
 _SMALLEST_EXTERNAL = 1024  # bytes; shape inference needs small tensors, such as shapes, in the model itself
 
@@ -55,7 +55,7 @@ class TensorReader:
         shape = _checked_shape(tensor.dims, dtype)
         if dtype == types.STRING:
             return np.array([item.decode() for item in tensor.string_data], object).reshape(shape)
-        size = -(-math.prod(shape) * _bit_width(dtype) // 8)
+        size = -(-math.prod(shape) * bit_width(dtype) // 8)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             data = self._external({entry.key: entry.value for entry in tensor.external_data}, size)
         elif raw := tensor.raw_data:
@@ -64,7 +64,7 @@ class TensorReader:
             return onnx.numpy_helper.to_array(tensor).reshape(shape)
         if data.size != size:
             raise Error(f"{dtype} of shape {list(shape)} takes {size:,} bytes, but it has {data.size:,}")
-        if _bit_width(dtype) < 8:
+        if bit_width(dtype) < 8:
             packed = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes())
             return onnx.numpy_helper.to_array(packed)
         array = data != 0 if dtype == types.BOOL else data.view(dtype)
@@ -115,13 +115,6 @@ def _checked_shape(sizes: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
     return shape
 
 
-def _bit_width(dtype: np.dtype) -> int:
-    """The bits that one element takes in a file, where the narrowest types are packed."""
-    if dtype.itemsize > 1 or dtype == types.BOOL:
-        return 8 * dtype.itemsize
-    return ml_dtypes.finfo(dtype).bits if types.is_float(dtype) else ml_dtypes.iinfo(dtype).bits
-
-
 @dataclass(frozen=True)
 class DataFile:
     """An external data file that is being written, and the name that the model will know it by."""
@@ -144,7 +137,7 @@ def write_tensor(tensor: onnx.TensorProto, array: np.ndarray, data_file: DataFil
     if array.dtype == types.STRING:
         tensor.string_data.extend(onnx.numpy_helper.from_array(array).string_data)
         return
-    packed = _bit_width(array.dtype) < 8
+    packed = bit_width(array.dtype) < 8
     data = onnx.numpy_helper.from_array(array).raw_data if packed else array.ravel().view(np.uint8).data
     if data_file is None or len(data) < _SMALLEST_EXTERNAL:
         tensor.raw_data = bytes(data)

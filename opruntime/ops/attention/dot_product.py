@@ -9,12 +9,12 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Dim, TensorType, Type, Value, dims, register, shapes, types
 from opruntime.ops.attention.heads import (
+    apply_scale,
     check_groups,
     check_rank,
     head_size,
     merge_heads,
     repeat_heads,
-    scaled,
     split_heads,
 )
 from opruntime.ops.common import cast, check_broadcasts, int_vector, scalar, size_of, widen
@@ -32,7 +32,7 @@ def check_operands(q: tuple[Dim, ...], k: tuple[Dim, ...], v: tuple[Dim, ...]) -
 
 def scores_of(b: Builder, q: Value, k: Value, scale: float | None) -> Value:
     keys = repeat_heads(b, k, size_of(b, q, 1), axis=1)
-    return scaled(b, b.MatMul(q, b.Transpose(keys, perm=[0, 1, 3, 2])), scale, size_of(b, q, 3))
+    return apply_scale(b, b.MatMul(q, b.Transpose(keys, perm=[0, 1, 3, 2])), scale, size_of(b, q, 3))
 
 
 def weigh_values(b: Builder, probabilities: Value, v: Value) -> Value:

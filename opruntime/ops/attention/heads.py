@@ -10,7 +10,7 @@ from opruntime.ir import Builder, Dim, Value, onnx_defs, register
 from opruntime.ir.registry import keywords
 from opruntime.ir.schema import FLOATS
 from opruntime.ir.types import FLOAT64
-from opruntime.ops.common import int_vector, size_of
+from opruntime.ops.common import int_vector, reshape, sizes_of
 
 
 def register_with_float64(name: str, expand: Callable[..., Any], **fields: Any) -> None:
@@ -43,14 +43,6 @@ def check_groups(heads: Dim, shared_heads: Dim) -> None:
         raise Error(f"{heads} heads cannot share {shared_heads} key heads evenly")
 
 
-def sizes_of(b: Builder, x: Value) -> list[int | Value]:
-    return [size_of(b, x, axis) for axis in range(x.rank)]
-
-
-def reshape(b: Builder, x: Value, *sizes: int | Value) -> Value:
-    return b.Reshape(x, int_vector(b, sizes), allowzero=1)
-
-
 def split_heads(b: Builder, x: Value, heads: int) -> Value:
     """[..., heads * size] to [..., heads, size]."""
     *leading, width = sizes_of(b, x)
@@ -73,7 +65,7 @@ def repeat_heads(b: Builder, x: Value, heads: int | Value, axis: int) -> Value:
     return reshape(b, b.Expand(b.Unsqueeze(x, [axis + 1]), copies), *sizes[:axis], heads, *sizes[axis + 1 :])
 
 
-def scaled(b: Builder, x: Value, scale: float | None, size: int | Value) -> Value:
+def apply_scale(b: Builder, x: Value, scale: float | None, size: int | Value) -> Value:
     """x times the scale, which by default is one over the root of the head size."""
     if scale is not None:
         return b.Mul(x, scale)

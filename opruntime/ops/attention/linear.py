@@ -6,17 +6,15 @@ from typing import Any
 from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Dim, TensorType, Type, Value, dims, shapes
 from opruntime.ops.attention.heads import (
+    apply_scale,
     check_groups,
     check_rank,
     head_size,
     register_with_float64,
     repeat_heads,
-    reshape,
-    scaled,
-    sizes_of,
     split_heads,
 )
-from opruntime.ops.common import cast, int_vector, scalar, shape_of, size_of, widen
+from opruntime.ops.common import cast, int_vector, reshape, scalar, shape_of, size_of, sizes_of, widen
 
 _MOST_TAPS = 64  # a longer kernel is gathered whole, so that the graph stays small
 
@@ -128,7 +126,7 @@ def _expand_linear(
     state_shape = int_vector(b, [batch, state_heads, key_size, value_size])
     initial = b.Expand(scalar(b, 0, q) if past is None else cast(b, past, q.dtype), state_shape)
     final, outputs, *states = _recur(b, initial, sequences, keep_states=output_count > 2)
-    y = reshape(b, scaled(b, outputs, scale or None, key_size), batch, length, output_heads * value_size)
+    y = reshape(b, apply_scale(b, outputs, scale or None, key_size), batch, length, output_heads * value_size)
     return cast(b, y, query.dtype), *(cast(b, state, (past or query).dtype) for state in (final, *states))
 
 

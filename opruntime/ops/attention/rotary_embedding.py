@@ -9,11 +9,9 @@ from opruntime.ops.attention.heads import (
     head_size,
     merge_heads,
     register_with_float64,
-    reshape,
-    sizes_of,
     split_heads,
 )
-from opruntime.ops.common import cast, check_broadcasts, int_vector, shape_of, widen
+from opruntime.ops.common import cast, check_broadcasts, int_vector, reshape, shape_of, sizes_of, widen
 
 
 def _infer(

@@ -9,7 +9,7 @@ from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Dim, NoGradient, TensorType, Value, register, shapes
 from opruntime.kernels import memory, regions, suppression
 from opruntime.kernels.precision import accumulator
-from opruntime.ops.common import cast, int_vector, size_of
+from opruntime.ops.common import cast, int_vector, reshape, size_of
 
 
 def _read_taps(b: Builder, x: Value, images: Value, ys: Value, xs: Value) -> Value:
@@ -27,7 +27,7 @@ def _combine(b: Builder, how: Any, down: Value, across: Value) -> Value:
     """Every pair of a tap down and a tap across, as [regions, bins down, bins across, taps]."""
     pairs = how(b.Unsqueeze(down, [2, 4]), b.Unsqueeze(across, [1, 3]))
     leading = [size_of(b, pairs, axis) for axis in range(3)]
-    return b.Reshape(pairs, int_vector(b, [*leading, size_of(b, down, 2) * size_of(b, across, 2)]), allowzero=1)
+    return reshape(b, pairs, *leading, size_of(b, down, 2) * size_of(b, across, 2))
 
 
 def _pooled(b: Builder, values: Value, mode: str, like: Value) -> Value:

@@ -9,7 +9,7 @@ from opruntime.ir import Attribute, Builder, TensorType, Value, dims, register, 
 from opruntime.ir.types import is_float
 from opruntime.kernels import grid_sampling
 from opruntime.kernels.precision import accumulator
-from opruntime.ops.common import cast, entries, int_vector, scalar, size_of
+from opruntime.ops.common import cast, entries, int_vector, reshape, scalar, size_of
 
 
 def _expand_grid_sample(
@@ -19,7 +19,7 @@ def _expand_grid_sample(
     batch, channels, *lengths = (int_vector(b, [size_of(b, x, axis)]) for axis in range(x.rank))
     outputs = [size_of(b, grid, axis + 1) for axis in range(spatial)]
     real = accumulator(grid.dtype)
-    points = cast(b, b.Reshape(grid, int_vector(b, [batch, dims.product(outputs), spatial]), allowzero=1), real)  # type: ignore[arg-type,list-item]
+    points = cast(b, reshape(b, grid, batch, dims.product(outputs), spatial), real)  # type: ignore[arg-type,list-item]
 
     # A zero cell after the end of each axis stands for everything outside. Each axis's taps get an axis of their own.
     image = cast(b, x, accumulator(x.dtype) if is_float(x.dtype) else x.dtype if mode == "nearest" else real)
@@ -37,7 +37,7 @@ def _expand_grid_sample(
     values = b.Gather(rows, sources)
     if weights is not None:
         values = b.ReduceSum(values * b.Unsqueeze(cast(b, weights, values.dtype), [-1]), list(range(2, x.rank)))
-    values = b.Reshape(values, int_vector(b, [batch, *outputs, channels]), allowzero=1)
+    values = reshape(b, values, batch, *outputs, channels)
     return cast(b, b.Transpose(values, perm=[0, x.rank - 1, *range(1, x.rank - 1)]), x.dtype)
 
 

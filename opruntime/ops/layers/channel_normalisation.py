@@ -10,7 +10,7 @@ from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, TensorType, Type, Value, dims, register, shapes
 from opruntime.ir.registry import as_tuple
 from opruntime.kernels import geometry
-from opruntime.ops.common import ORDER, cast, int_vector, shape_of, size_of, widen
+from opruntime.ops.common import ORDER, cast, int_vector, reshape, shape_of, size_of, sizes_of, widen
 from opruntime.ops.layers.normalisation import inverse_root, standardise, stash_dtype, stashed
 
 _MOST_SLICES = 16  # a wider LRN window is summed by one reduction instead of a chain of additions
@@ -19,7 +19,7 @@ _MOST_SLICES = 16  # a wider LRN window is summed by one reduction instead of a 
 def _channel_axis(x: Value, order: str) -> int:
     if x.rank < 2:
         raise Error(f"its input needs a batch axis and a channel axis, but has rank {x.rank}")
-    return 1 if order == "NCHW" else x.rank - 1
+    return geometry.channel_axis(x.rank, order)
 
 
 def _check_per_channel(channels: Dim, parameters: Sequence[Value]) -> Dim:
@@ -123,9 +123,9 @@ def _expand_group(
     b: Builder, x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int, stash_type: int, order: str
 ) -> Value:
     axis = _channel_axis(x, order)
-    sizes = [size_of(b, x, other) for other in range(x.rank)]
+    sizes = sizes_of(b, x)
     split = [num_groups, size_of(b, scale, 0) // num_groups]
-    grouped = b.Reshape(stashed(b, x, stash_type), int_vector(b, sizes[:axis] + split + sizes[axis + 1 :]), allowzero=1)
+    grouped = reshape(b, stashed(b, x, stash_type), *sizes[:axis], *split, *sizes[axis + 1 :])
     groups = standardise(b, grouped, [other for other in range(1, grouped.rank) if other != axis], epsilon)
     per_channel = int_vector(b, split + [1] * (x.rank - axis - 1))
     scale, bias = (b.Reshape(cast(b, vector, grouped.dtype), per_channel, allowzero=1) for vector in (scale, bias))

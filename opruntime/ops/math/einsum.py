@@ -14,7 +14,7 @@ from opruntime.ir import Builder, Dim, TensorType, Value, register, shapes
 from opruntime.ir.types import INT64, is_float
 from opruntime.kernels import blas, memory
 from opruntime.kernels.precision import accumulator, widened
-from opruntime.ops.common import cast, int_vector, size_of
+from opruntime.ops.common import cast, int_vector, reshape, size_of
 
 Labels = list[str]
 """A letter for each axis. The axes under an ellipsis get labels of their own, numbered from the back."""
@@ -96,10 +96,6 @@ def _transpose(b: Builder, x: Value, perm: list[int]) -> Value:
     return x if perm == sorted(perm) else b.Transpose(x, perm=perm)
 
 
-def _reshape(b: Builder, x: Value, sizes: Sequence[int | Value]) -> Value:
-    return b.Reshape(x, int_vector(b, sizes), allowzero=1)
-
-
 def _arranged(b: Builder, term: _Term, labels: Labels) -> Value:
     """The value with its axes in this order, and an axis of size 1 for each label that it lacks."""
     x = _transpose(b, term.value, [term.labels.index(label) for label in labels if label in term.labels])
@@ -113,7 +109,7 @@ def _simplified(b: Builder, x: Value, labels: Labels) -> _Term:
         pair = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
         others = [axis for axis in range(len(labels)) if axis not in pair]
         side = int_vector(b, [size_of(b, x, pair[0])])
-        flat = _reshape(b, _transpose(b, x, others + pair), [*(size_of(b, x, axis) for axis in others), side * side])
+        flat = reshape(b, _transpose(b, x, others + pair), *(size_of(b, x, axis) for axis in others), side * side)
         x = b.Gather(flat, b.Range(0, b.Squeeze(side, [0]), 1) * (side + 1), axis=-1)
         labels = [labels[axis] for axis in [*others, pair[0]]]
     ones = [axis for axis, size in enumerate(x.dims) if size == 1]
@@ -140,7 +136,9 @@ def _stretched(b: Builder, term: _Term, other: _Term, labels: Labels) -> _Term:
 def _grouped(b: Builder, term: _Term, groups: Sequence[Labels]) -> Value:
     """The value with one axis for each group of labels."""
     x = _arranged(b, term, [label for group in groups for label in group])
-    return x if all(len(group) == 1 for group in groups) else _reshape(b, x, [term.size(b, *group) for group in groups])
+    if all(len(group) == 1 for group in groups):
+        return x
+    return reshape(b, x, *(term.size(b, *group) for group in groups))
 
 
 def _contract(b: Builder, left: _Term, right: _Term, needed: set[str]) -> _Term:
@@ -158,7 +156,7 @@ def _contract(b: Builder, left: _Term, right: _Term, needed: set[str]) -> _Term:
     y = _grouped(b, left, [*singles, rows, inner]) @ _grouped(b, right, [*singles, inner, columns])
     if len(rows) != 1 or len(columns) != 1:
         sizes = [left.size(b, label) for label in rows] + [right.size(b, label) for label in columns]
-        y = _reshape(b, y, [size_of(b, y, axis) for axis in range(len(batch))] + sizes)
+        y = reshape(b, y, *(size_of(b, y, axis) for axis in range(len(batch))), *sizes)
     return _Term(y, labels)
 
 

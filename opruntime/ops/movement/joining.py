@@ -11,7 +11,7 @@ from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Node, TensorType, Value, assumptions, dims, proofs, register, shapes
 from opruntime.kernels import memory
 from opruntime.kernels.pool import GRAIN, parallel_for
-from opruntime.ops.common import entries, int_vector, moves_contents, size_of, zeros_like
+from opruntime.ops.common import entries, int_vector, moves_contents, reshape, size_of, zeros_like
 
 # Concat
 
@@ -221,7 +221,7 @@ def _expand_tile(b: Builder, x: Value, repeats: Value) -> Value:
     if not new_axes:
         return b.Identity(x)
     sizes = [size_of(b, x, axis) * count for axis, count in enumerate(counts)]
-    return b.Reshape(b.Expand(b.Unsqueeze(x, new_axes), int_vector(b, stretch)), int_vector(b, sizes), allowzero=1)
+    return reshape(b, b.Expand(b.Unsqueeze(x, new_axes), int_vector(b, stretch)), *sizes)
 
 
 register("Tile", infer=_infer_tile, contents=moves_contents(_tile), kernel=_tile, expand=_expand_tile)

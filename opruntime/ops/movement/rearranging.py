@@ -10,7 +10,7 @@ from opruntime.ir import Attribute, Builder, Dim, Node, TensorType, Value, dims,
 from opruntime.ir.types import INT64
 from opruntime.kernels import elementwise, memory
 from opruntime.kernels.precision import accumulator
-from opruntime.ops.common import cast, int_vector, shape_of, size_of
+from opruntime.ops.common import cast, reshape, shape_of, size_of
 from opruntime.ops.windows.padding import fill_value
 
 # DepthToSpace and SpaceToDepth
@@ -39,8 +39,8 @@ def _blocks(b: Builder, size: int | Value, block: int, what: str) -> int | Value
 
 
 def _shuffle(b: Builder, x: Value, unfolded: Sequence[Any], perm: Any, folded: Sequence[Any]) -> Value:
-    moved = b.Transpose(b.Reshape(x, int_vector(b, unfolded), allowzero=1), perm=perm)
-    return b.Reshape(moved, int_vector(b, folded), allowzero=1)
+    moved = b.Transpose(reshape(b, x, *unfolded), perm=perm)
+    return reshape(b, moved, *folded)
 
 
 def _expand_depth_to_space(b: Builder, x: Value, *, blocksize: int, mode: str) -> Value:

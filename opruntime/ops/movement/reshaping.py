@@ -8,7 +8,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Node, TensorType, Value, assumptions, dims, proofs, register, shapes
 from opruntime.ir.inference import symbolic_array
-from opruntime.ops.common import entries, int_vector, moves_contents, same_type, shape_of, size_of
+from opruntime.ops.common import entries, moves_contents, reshape, same_type, shape_of, sizes_of
 
 
 def _same_contents(x: Value, *_: Value | None, **__: Any) -> np.ndarray | None:
@@ -110,10 +110,10 @@ def _flattened(shape: Sequence[Dim], axis: int) -> tuple[Any, Any]:
 
 def _expand_flatten(b: Builder, x: Value, *, axis: int) -> Value:
     if x.has_rank:
-        halves = _flattened([size_of(b, x, i) for i in range(x.rank)], axis)  # type: ignore[misc]
+        halves = _flattened(sizes_of(b, x), axis)  # type: ignore[misc]
     else:
         halves = b.ReduceProd(b.Shape(x, end=axis)), b.ReduceProd(b.Shape(x, start=axis))
-    return b.Reshape(x, int_vector(b, halves), allowzero=1)
+    return reshape(b, x, *halves)
 
 
 register(

@@ -8,7 +8,7 @@ import numpy as np
 from opruntime.ir import Builder, Dim, TensorType, Value
 from opruntime.kernels.precision import accumulator
 from opruntime.kernels.recurrent import Activation, Primitives, Step
-from opruntime.ops.common import cast, int_vector, scalar, size_of
+from opruntime.ops.common import cast, int_vector, reshape, scalar, size_of
 from opruntime.ops.control.bodies import close, declare
 from opruntime.ops.recurrent.layer import RANKS, Inputs, Layer
 
@@ -31,7 +31,7 @@ def expand(layer: Layer, b: Builder, *values: Value | None, **attributes: Any) -
     running = None
     if lengths is not None:
         times = b.Range(0, b.Squeeze(int_vector(b, [size_of(b, x, 0)]), [0]), 1)
-        lengths = b.Reshape(cast(b, lengths, np.int64), int_vector(b, [size_of(b, x, 1), 1]), allowzero=1)
+        lengths = reshape(b, cast(b, lengths, np.int64), size_of(b, x, 1), 1)
         running = b.Unsqueeze(times, [1, 2]) < lengths
         x = b.Where(running, x, 0)  # so that no NaN in the padding reaches a gradient
 

@@ -11,7 +11,7 @@ from opruntime.ir.schema import FLOATS, INDICES
 from opruntime.kernels import convolution, geometry
 from opruntime.kernels.geometry import Window
 from opruntime.kernels.precision import widened
-from opruntime.ops.common import INPUT_SHAPE, ORDER, entries, int_vector, shape_of, size_of
+from opruntime.ops.common import INPUT_SHAPE, ORDER, entries, int_vector, reshape, shape_of, size_of
 from opruntime.ops.windows import graph_geometry
 from opruntime.ops.windows.graph_geometry import (
     all_known,
@@ -230,9 +230,9 @@ def _export_weight_gradient(b: Builder, x: Value, dy: Value, weight_shape: Value
         images = b.Transpose(x, perm=swap)
     else:
         batch, channels = size_of(b, x, 0), size_of(b, x, 1) // group
-        split = b.Reshape(x, int_vector(b, [batch, group, channels, *lengths]), allowzero=1)
+        split = reshape(b, x, batch, group, channels, *lengths)
         swapped = b.Transpose(split, perm=[2, 1, 0, *range(3, rank + 3)])
-        images = b.Reshape(swapped, int_vector(b, [channels, batch * group, *lengths]), allowzero=1)
+        images = reshape(b, swapped, channels, batch * group, *lengths)
     pads: Any = [window.begin for window in windows] + [window.end for window in windows]
     if not all_known(*pads):
         images, pads = pad_last_axes(b, images, pads[:rank], pads[rank:]), None

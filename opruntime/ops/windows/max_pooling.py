@@ -11,7 +11,7 @@ from opruntime.ir.schema import FLOATS
 from opruntime.ir.types import INT64
 from opruntime.kernels import geometry, pooling
 from opruntime.kernels.precision import accumulator
-from opruntime.ops.common import ORDER, cast, entries, int_vector, scalar, shape_of
+from opruntime.ops.common import ORDER, cast, entries, reshape, scalar, shape_of
 from opruntime.ops.windows import graph_geometry
 from opruntime.ops.windows.graph_geometry import POOLING, flat, from_standard_layout, pad_last_axes, to_standard_layout
 
@@ -87,7 +87,7 @@ def _winning_cells(b: Builder, images: Value, attributes: Mapping[str, Any]) -> 
     wins = b.Equal(values, b.Unsqueeze(maxima, taps)) | b.IsNaN(values)
     cells = b.Where(wins, graph_geometry.patches(b, _cell_numbers(b, images), windows, -1), -1)
     candidates = int(np.prod(attributes["kernel_shape"]))
-    return b.Reshape(cells, int_vector(b, [b.Shape(maxima, end=2), candidates, b.Shape(maxima, start=2)]), allowzero=1)
+    return reshape(b, cells, b.Shape(maxima, end=2), candidates, b.Shape(maxima, start=2))
 
 
 def _max_pool_second_gradient(b: Builder, node: Node, ddx: Value) -> tuple[None, Value]:

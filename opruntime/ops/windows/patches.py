@@ -13,7 +13,7 @@ from opruntime.kernels import convolution, geometry, memory
 from opruntime.kernels.geometry import Window
 from opruntime.kernels.pool import parallel_for
 from opruntime.kernels.precision import accumulator, widened
-from opruntime.ops.common import cast, entries, int_vector, scalar, shape_of, size_of
+from opruntime.ops.common import cast, entries, int_vector, reshape, scalar, shape_of, size_of
 from opruntime.ops.windows import graph_geometry
 from opruntime.ops.windows.convolution import layer
 
@@ -82,10 +82,6 @@ def _infer_deform_conv(
     return TensorType(x.dtype, shape)
 
 
-def _reshape(b: Builder, x: Value, *sizes: Any) -> Value:
-    return b.Reshape(x, int_vector(b, sizes), allowzero=1)
-
-
 def _neighbours(b: Builder, places: Value, length: Any) -> list[tuple[Value, Value, Value]]:
     """The cells below and above each place on one axis: whether each exists, its index, and its weight."""
     below = b.Floor(places)
@@ -102,8 +98,8 @@ def _sample(b: Builder, planes: Value, places: Sequence[Value], lengths: Sequenc
     """Planes [image, group, channel, cell], interpolated at places [image, group, sample], with zeros outside."""
     images, groups, channels, cells = (size_of(b, planes, axis) for axis in range(4))
     # With a row for each cell, one index fetches all the channels.
-    table = _reshape(b, b.Transpose(planes, perm=[0, 1, 3, 2]), images * groups * cells, channels)
-    first_rows = _reshape(b, graph_geometry.counting(b, images * groups) * cells, images, groups, 1)
+    table = reshape(b, b.Transpose(planes, perm=[0, 1, 3, 2]), images * groups * cells, channels)
+    first_rows = reshape(b, graph_geometry.counting(b, images * groups) * cells, images, groups, 1)
     total = None
     for corner in itertools.product(*(_neighbours(b, along, length) for along, length in zip(places, lengths))):
         exists, index, weight = corner[0]
@@ -127,30 +123,23 @@ def _expand_deform_conv(
     counts = [window.count for window in windows]
     taps, area = math.prod(sizes), math.prod(counts)  # type: ignore[arg-type]
 
-    offsets = _reshape(
-        b,
-        b.CheckShape(offset, int_vector(b, [batch, offset_group * taps * rank, *counts])),
-        batch,
-        offset_group,
-        *sizes,
-        rank,
-        *counts,
-    )
+    offset = b.CheckShape(offset, int_vector(b, [batch, offset_group * taps * rank, *counts]))
+    offsets = reshape(b, offset, batch, offset_group, *sizes, rank, *counts)
     places = []
     for axis, window in enumerate(windows):
         others = [other for other in range(2 * rank) if other % rank != axis]
         regular = cast(b, graph_geometry.tap_cells(b, window) - window.begin, x.dtype)
         moved = b.Gather(offsets, axis, axis=2 + rank) + (b.Unsqueeze(regular, others) if others else regular)
-        places.append(_reshape(b, moved, batch, offset_group, taps * area))
+        places.append(reshape(b, moved, batch, offset_group, taps * area))
 
-    planes = _reshape(b, x, batch, offset_group, channels // offset_group, math.prod(lengths))  # type: ignore[arg-type]
+    planes = reshape(b, x, batch, offset_group, channels // offset_group, math.prod(lengths))  # type: ignore[arg-type]
     columns = _sample(b, planes, places, lengths)
     if mask is not None:
-        columns = columns * _reshape(b, mask, batch, offset_group, 1, taps * area)
+        columns = columns * reshape(b, mask, batch, offset_group, 1, taps * area)
     depth = channels // group * taps
-    y = _reshape(b, w, group, filters // group, depth) @ _reshape(b, columns, batch, group, depth, area)
-    y = _reshape(b, y, batch, filters, *counts)
-    return cast(b, y if bias is None else y + _reshape(b, bias, filters, *[1] * rank), dtype)
+    y = reshape(b, w, group, filters // group, depth) @ reshape(b, columns, batch, group, depth, area)
+    y = reshape(b, y, batch, filters, *counts)
+    return cast(b, y if bias is None else y + reshape(b, bias, filters, *[1] * rank), dtype)
 
 
 register("DeformConv", infer=_infer_deform_conv, expand=_expand_deform_conv)

@@ -11,7 +11,7 @@ from opruntime.formats.caffe2.derivatives import gradient_from_output, shaped_li
 from opruntime.formats.caffe2.table import Call, Gradient, translates
 from opruntime.ir import Builder, Value, shapes
 from opruntime.kernels import geometry
-from opruntime.ops.common import cast, full_like, int_vector, shape_of, size_of
+from opruntime.ops.common import cast, full_like, reshape, shape_of, size_of
 from opruntime.ops.layers.normalisation import standardise
 
 
@@ -32,9 +32,9 @@ def _fully_connected(call: Call, x: Value, w: Value, bias: Value) -> Value:
     w = as_matrix(b, w, call.args.integer("axis_w", 1))
     width = size_of(b, w, 0)
     if not (bias.has_rank and bias.dims == w.dims[:1]):
-        bias = b.Reshape(bias, int_vector(b, [width]), allowzero=1)
+        bias = reshape(b, bias, width)
     y = b.Gemm(as_matrix(b, x, axis), w, bias, transB=1)
-    return y if axis == 1 else b.Reshape(y, int_vector(b, [b.Shape(x, end=axis), width]), allowzero=1)
+    return y if axis == 1 else reshape(b, y, b.Shape(x, end=axis), width)
 
 
 def _batch_norm_signature(op: Any) -> Gradient:

@@ -9,7 +9,7 @@ from opruntime.formats.caffe2.arguments import Arguments
 from opruntime.formats.caffe2.table import MANY, STOPS, Call, Gradient, translates
 from opruntime.ir import Value, shapes
 from opruntime.kernels import geometry
-from opruntime.ops.common import cast, int_vector, shape_of, size_of
+from opruntime.ops.common import cast, int_vector, reshape, shape_of, size_of, sizes_of
 
 
 @translates("Copy", "Alias", keeps_rank=True, gradient=Gradient("Copy", "dy0"))
@@ -132,10 +132,10 @@ def _to_channels_last(call: Call, x: Value) -> Value:
 def _channel_shuffle(call: Call, x: Value) -> Value:
     b, group = call.b, call.args.integer("group", 1)
     axis = shapes.axis_index(geometry.channel_axis(x.rank, call.args.order), x.rank)
-    sizes = [size_of(b, x, other) for other in range(x.rank)]
+    sizes = sizes_of(b, x)
     if group < 1 or (isinstance(sizes[axis], int) and sizes[axis] % group):
         raise Error(f"group must be a positive divisor of the {x.dims[axis]} channels, not {group}")
     halves = [group, sizes[axis] // group] if call.type == "ChannelShuffle" else [sizes[axis] // group, group]
-    grouped = b.Reshape(x, int_vector(b, sizes[:axis] + halves + sizes[axis + 1 :]), allowzero=1)
+    grouped = reshape(b, x, *sizes[:axis], *halves, *sizes[axis + 1 :])
     swapped = b.Transpose(grouped, perm=[*range(axis), axis + 1, axis, *range(axis + 2, x.rank + 1)])
     return b.Reshape(swapped, shape_of(b, x), allowzero=1)

@@ -11,7 +11,7 @@ from opruntime.formats.caffe2.operators.layers import as_matrix, softmax
 from opruntime.formats.caffe2.table import STOPS, Call, translates
 from opruntime.ir import Builder, Value
 from opruntime.ir.types import FLOAT32, is_integer
-from opruntime.ops.common import cast, int_vector, size_of
+from opruntime.ops.common import cast, reshape, size_of
 from opruntime.ops.windows.graph_geometry import counting
 
 _LABELLED: dict[str, Any] = {"inputs": (2, 2), "dtypes": {1: np.int32}}
@@ -22,7 +22,7 @@ def _label_column(b: Builder, rows: Value, labels: Value) -> Value:
     """One label for each row. A negative one is sent out of range, where it would otherwise count from the back."""
     if not is_integer(labels.dtype):
         raise Error(f"labels must be integers, but {labels.name!r} is {labels.type}")
-    column = b.Reshape(cast(b, labels, np.int64), int_vector(b, [size_of(b, rows, 0), 1]), allowzero=1)
+    column = reshape(b, cast(b, labels, np.int64), size_of(b, rows, 0), 1)
     return b.Where(column < 0, size_of(b, rows, 1) - column, column)
 
 
