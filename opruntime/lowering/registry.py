@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -20,13 +20,15 @@ _MOST_AXES = 12
 _WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads")
 _LONGEST_WINDOW = 1 << 16  # kernels list every cell that a window spans, those in the padding too
 
+Kind = Literal["view", "elementwise", "reduction", "kernel"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class NotLowerableError(Exception):
     """A rule found that it cannot prove a node safe for its kernel after all."""
 
-    node: Node
+    def __init__(self, node: Node) -> None:
+        self.node = node
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Rule:
     data_inputs: int | tuple[int, ...] | None
     """How many inputs the kernel reads, or which; the rest, such as shapes, matter only to the plan. None is all."""
     accepts: Callable[[Node], bool] | None
-    kind: str
-    """One of: view, which computes nothing; elementwise, which gives a Pending; reduction; kernel."""
+    kind: Kind
+    """A view computes nothing, and an elementwise rule gives a Pending."""
     expands: Callable[[Node], bool] | None = None
     """Which nodes of a composite operator are better off in parts all the same."""
 
@@ -56,7 +58,7 @@ def lowers(
     dtypes: Collection[np.dtype] = FLOATS,
     data_inputs: int | tuple[int, ...] | None = None,
     accepts: Callable[[Node], bool] | None = None,
-    kind: str = "kernel",
+    kind: Kind = "kernel",
     expands: Callable[[Node], bool] | None = None,
 ) -> Callable[[F], F]:
     """Register a rule. It sees only nodes whose data inputs and outputs have these dtypes, known sizes and no zeros."""
@@ -70,6 +72,11 @@ def lowers(
 
 def rule_for(node: Node) -> Rule | None:
     return _rules.get(node.op.name)
+
+
+def rule_of(node: Node) -> Rule:
+    """The rule of a node that `can_lower` has accepted."""
+    return _rules[node.op.name]
 
 
 def can_lower(node: Node, bets: Assumptions) -> bool:

@@ -18,7 +18,7 @@ from opruntime.ir.dims import Dim
 from opruntime.ir.registry import as_tuple
 from opruntime.kernels import memory
 from opruntime.lowering.loops import loops_launch, transpose_launch
-from opruntime.lowering.registry import NotLowerableError, rule_for
+from opruntime.lowering.registry import NotLowerableError, rule_of
 from opruntime.lowering.steps import FormulaStep, Launch, Step
 from opruntime.lowering.terms import Pending, Term, load, size_term
 from opruntime.lowering.views import Buffer, View, magnitude
@@ -51,10 +51,8 @@ class Lowering:
         self._recomputing = 0
 
     def lower(self, node: Node) -> None:
-        rule = rule_for(node)
-        assert rule is not None
         self._node, self._credited = node, [node]
-        self.tensors.update(zip(node.outputs, as_tuple(rule.lower(self, node))))
+        self.tensors.update(zip(node.outputs, as_tuple(rule_of(node).lower(self, node))))
         self._fused[node.output] = self._credited
 
     @contextlib.contextmanager
@@ -71,9 +69,7 @@ class Lowering:
     def require(self, condition: bool) -> None:
         """Hand the node to the NumPy tier unless this holds. Conditions on symbolic sizes come from `bets`."""
         if not condition:
-            error = NotLowerableError()
-            error.node = self._node
-            raise error
+            raise NotLowerableError(self._node)
 
     def require_same(self, a: Sequence[Dim], b: Sequence[Dim]) -> None:
         self.require(len(a) == len(b) and all(map(self.bets.equal, a, b)))
@@ -117,7 +113,7 @@ class Lowering:
             return None
         if producer is None or producer.is_gradient or self._recomputing > _DEEPEST_RECOMPUTATION:
             return None
-        rules: list[Any] = [rule_for(node) for node in (producer, *self.users[value]) if not node.is_gradient]
+        rules = [rule_of(node) for node in (producer, *self.users[value]) if not node.is_gradient]
         if rules[0].kind != "elementwise" or any(rule.kind not in ("elementwise", "reduction") for rule in rules):
             return None
         if ("recomputed", value) not in self.memo:

@@ -1,4 +1,4 @@
-"""The edge of a run: checking what callers feed, and making sure that they own what they get back."""
+"""Checking what callers feed, and bringing it into its run-time form."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,17 +8,18 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import MapType, OptionalType, SequenceType, TensorType, Type, Value, dims, shapes
 from opruntime.ir.types import STRING
-from opruntime.kernels import geometry, memory
+from opruntime.kernels import geometry
+
+SharedSize = tuple[int, int, int, int]
+"""(input, axis, earlier input, its axis): two axes that are declared to have the same size."""
 
 
 def convert(name: str, data: Any, type_: Type) -> Any:
     """The feed in its run-time form, if it is of the type."""
     if isinstance(type_, TensorType):
-        array = (
-            data
-            if type(data) is np.ndarray and data.dtype is type_.dtype is not STRING
-            else _as_array(name, data, type_)
-        )
+        # Strings are never ready as they are, because an object array may hold anything.
+        is_ready = type(data) is np.ndarray and data.dtype is type_.dtype is not STRING
+        array = data if is_ready else _as_array(name, data, type_)
         if type_.dims is not None and array.shape != type_.dims and not _fits(array.shape, type_.dims):
             if type_.dims == () and array.shape == (1,):  # as ONNX Runtime allows
                 return array.reshape(())
@@ -61,6 +62,7 @@ def _as_array(name: str, data: Any, type_: TensorType) -> np.ndarray:
 
 
 def _holds(dtype: np.dtype, literal: np.dtype) -> bool:
+    """Whether the dtype is of the literal's kind or a wider one. It goes by name, since ml_dtypes' kinds are opaque."""
     needed = {"b": ("",), "i": ("int", "float", "complex"), "f": ("float", "complex"), "c": ("complex",)}
     return any(word in dtype.name for word in needed.get(literal.kind.replace("u", "i"), ()))
 
@@ -91,8 +93,7 @@ def _layout_hint(shape: Sequence[int], declared: Sequence[dims.Dim]) -> str:
     return ""
 
 
-def shared_sizes(inputs: Sequence[Value]) -> list[tuple[int, int, int, int]]:
-    """(input, axis, earlier input, its axis) wherever two axes are declared to have the same size."""
+def shared_sizes(inputs: Sequence[Value]) -> list[SharedSize]:
     first: dict[dims.Dim, tuple[int, int]] = {}
     pairs = []
     for position, value in enumerate(inputs):
@@ -102,46 +103,10 @@ def shared_sizes(inputs: Sequence[Value]) -> list[tuple[int, int, int, int]]:
     return pairs
 
 
-def check_shared_sizes(
-    inputs: Sequence[Value], arrays: Sequence[Any], pairs: Sequence[tuple[int, int, int, int]]
-) -> None:
+def check_shared_sizes(inputs: Sequence[Value], arrays: Sequence[Any], pairs: Sequence[SharedSize]) -> None:
     for position, axis, other, other_axis in pairs:
         if arrays[position].shape[axis] != arrays[other].shape[other_axis]:
             raise Error(
                 f"axis {axis} of {inputs[position].name!r} and axis {other_axis} of {inputs[other].name!r} must have "
                 f"the same size, but their shapes are {list(arrays[position].shape)} and {list(arrays[other].shape)}"
             )
-
-
-def owned(outputs: Sequence[Any], feeds: Sequence[Any]) -> list[Any]:
-    """The outputs as row-major arrays that share memory with no feed, constant or other output."""
-    taken: set[int] = set()
-
-    def note(data: Any) -> None:
-        if isinstance(data, np.ndarray):
-            taken.add(id(_owner(data)))
-        elif isinstance(data, list):
-            for item in data:
-                note(item)
-
-    def own(data: Any) -> Any:
-        if isinstance(data, list):
-            return [own(item) for item in data]
-        if not isinstance(data, np.ndarray):
-            return dict(data) if isinstance(data, dict) else data
-        flags, owner = data.flags, id(_owner(data))
-        if flags.writeable and flags.c_contiguous and owner not in taken:
-            taken.add(owner)
-            return data
-        copy = memory.empty(data.shape, data.dtype)
-        copy[...] = data
-        return copy
-
-    note(list(feeds))
-    return [own(output) for output in outputs]
-
-
-def _owner(array: Any) -> object:
-    while getattr(array, "base", None) is not None:
-        array = array.base
-    return array

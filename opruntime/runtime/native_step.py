@@ -11,27 +11,30 @@ import numpy as np
 
 from opruntime import limits
 from opruntime.codegen import compiler
-from opruntime.codegen.kernel import FIRST_ARRAY
-from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.kernel import ARENA, FAULT, FIRST_ARRAY
+from opruntime.codegen.machine import Machine
 from opruntime.codegen.team import MOST_THREADS, Runner
 from opruntime.errors import Error
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels import memory
 from opruntime.lowering.region import Region
-from opruntime.lowering.steps import Launch
 from opruntime.lowering.views import View
-from opruntime.runtime import table
-from opruntime.runtime.context import PlanDoesNotApplyError, Settings, Timing, Watch
+from opruntime.runtime import guard_bytes, table
+from opruntime.runtime.context import PlanDoesNotApplyError, Settings, Watch
+from opruntime.runtime.launch_costs import LaunchCost
 from opruntime.runtime.sizes import PerSizes, Sizes, symbols_in
 from opruntime.runtime.table import Bound, Table
 from opruntime.runtime.weights import Holders, allocate_constants, run_setup
 
 _DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_int64.from_address
-_CANARY = 0xFF  # as a float it is NaN, so reading it shows too
 
 
 class NativeStep:
+    """Making it compiles the kernels and packs the weights. Each new set of sizes fills in the table, once, so a run
+    only allocates its outputs and passes their addresses.
+    """
+
     def __init__(
         self,
         region: Region,
@@ -49,12 +52,13 @@ class NativeStep:
         self._output_shapes = [[view.dims[axis] for axis in view.order] for view in region.outputs.values()]
         self.reads, self.writes = [slot for slot, _ in self._inputs], [slot for slot, _, _ in self._outputs]
         self._in_place: dict[int, int] = {}
+        """The position of each output that overwrites an input, and that input's."""
         self._set_up(region, holders)
         views = [*region.inputs.values(), *region.outputs.values()]
         bases = {view.buffer: index for index, view in enumerate(views, FIRST_ARRAY)}
         self._bases = ctypes.c_int64 * (FIRST_ARRAY + len(views))
         self._table = Table(region.launches, bases, machine, self._threads, estimate)
-        self._costs = [_cost(launch) for launch in region.launches]
+        self._costs = [LaunchCost.of(launch) for launch in region.launches]
         self.needs = self._table.symbols | symbols_in(size for view in views for size in view.dims)
         tensors = {value for launch in region.launches for node in launch.nodes for value in _tensors(node)}
         extents = {dims.product(value.dims) * value.dtype.itemsize for value in tensors}
@@ -65,7 +69,7 @@ class NativeStep:
     def write_in_place(self, region: Region, pairs: Sequence[tuple[Value, Value]]) -> None:
         """Have each output overwrite its input, if the launch that writes it is the input's last reader."""
         if any(compiler.load(launch.kernel, self._machine).may_fault or launch.members for launch in region.launches):
-            return
+            return  # after a fault, the NumPy tier needs the inputs as they were
         last_reader = {view.buffer: launch for launch in region.launches for view in launch.reads}
         inputs, outputs = ({value: i for i, value in enumerate(side)} for side in (region.inputs, region.outputs))
         for output, source in pairs:
@@ -76,6 +80,7 @@ class NativeStep:
                     self._in_place[outputs[output]] = inputs[source]
 
     def _set_up(self, region: Region, holders: Holders) -> None:
+        """Run the launches that depend on constants alone."""
         allocate_constants(region)
         setup = Table(region.setup, {}, self._machine, self._threads, self._estimate)
         bound, records = setup.bind({}), setup.records
@@ -96,7 +101,7 @@ class NativeStep:
                 allocate = memory.allocator(shape, dtype)
             except Error:
                 raise PlanDoesNotApplyError(because_of_data=True) from None  # the NumPy tier names the node
-            allocators.append(functools.partial(_guarded_empty, shape, dtype) if table.GUARD_BYTES else allocate)
+            allocators.append(functools.partial(guard_bytes.empty, shape, dtype) if table.GUARD_BYTES else allocate)
         bound = self._table.bind(sizes)
         if bound.scratch_bytes > limits.tensor_bytes:
             raise PlanDoesNotApplyError(because_of_data=True)
@@ -115,20 +120,21 @@ class NativeStep:
         workspace = self._take_workspace(bound.workspace_bytes)
         bases = self._bases(0, 0, workspace[1], *map(_address, arrays + outputs))
         if table.GUARD_BYTES:
-            workspace[0][: bound.workspace_bytes] = _CANARY
+            guard_bytes.fill(bound, workspace[0])
         if watch is None or (watch.timeout is None and watch.timings is None):
             self._launch(bound, bases, bound.start, bound.stop)
         else:
             self._launch_one_by_one(bound, bases, sizes, watch)
         if table.GUARD_BYTES:
-            _check_guards(bound, workspace[0], outputs)
+            guard_bytes.check(bound, workspace[0], outputs)
         self._settings.workspaces.append(workspace)
-        if bases[0]:
+        if bases[FAULT]:
             raise PlanDoesNotApplyError(because_of_data=True)
         for array, (slot, _, order) in zip(outputs, self._outputs):
             values[slot] = array if order is None else array.transpose(order)
 
     def _take_workspace(self, size: int) -> tuple[np.ndarray, int]:
+        """A block that no other run is using, and its address."""
         try:
             workspace = self._settings.workspaces.pop()
             if workspace[0].size >= size:
@@ -140,7 +146,7 @@ class NativeStep:
         return block, block.ctypes.data
 
     def _launch(self, bound: Bound, bases: Any, start: int, stop: int) -> None:
-        scratch = bases[FIRST_ARRAY - 1] + bound.arena_bytes
+        scratch = bases[ARENA] + bound.arena_bytes
         self._runner.run(start, stop, ctypes.addressof(bases), scratch, bound.scratch_bytes, bound.threads)
 
     def _launch_one_by_one(self, bound: Bound, bases: Any, sizes: Sizes, watch: Watch) -> None:
@@ -150,22 +156,12 @@ class NativeStep:
             self._launch(bound, bases, bound.start + 8 * start, bound.start + 8 * stop)
             times.append(time.perf_counter())
         if watch.timings is not None:
-            for (nodes, kernel, *costs), (start_time, end_time) in zip(self._costs, itertools.pairwise(times)):
-                flops, moved = (dims.evaluate(cost, sizes) for cost in costs)
-                watch.timings.append(Timing(nodes, kernel, start_time, end_time - start_time, flops, moved))
+            for cost, (began, ended) in zip(self._costs, itertools.pairwise(times)):
+                watch.timings.append(cost.timing(began, ended, sizes))
 
 
 def _tensors(node: Node) -> list[Value]:
     return [value for value in (*node.operands, *node.outputs) if value.has_rank]
-
-
-def _cost(launch: Launch) -> tuple[Any, str, Dim, Dim]:
-    def extent(view: View) -> Dim:
-        cells = dims.product(size for size, stride in zip(view.dims, view.strides) if stride != 0)
-        return view.dtype.itemsize * dims.minimum(cells, view.buffer.size)
-
-    moved = sum(map(extent, (*(launch.reads if launch.kernel.reads_all else launch.writes), *launch.writes)))
-    return launch.nodes, type(launch.kernel).__name__, launch.flops, moved
 
 
 def _memory_order(view: View) -> Sequence[int] | None:
@@ -174,6 +170,7 @@ def _memory_order(view: View) -> Sequence[int] | None:
 
 
 def _axis_order(view: View) -> Sequence[int] | None:
+    """The permutation that undoes `_memory_order`."""
     order = _memory_order(view)
     return order and np.argsort(order).tolist()
 
@@ -190,24 +187,3 @@ def _dense(array: np.ndarray) -> np.ndarray:
 def _address(array: np.ndarray) -> int:
     """The first field of NumPy's array struct. `array.ctypes.data` takes ten times as long, which small models show."""
     return _word_at(id(array) + _DATA_FIELD).value
-
-
-def _guarded_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    size = memory.check_size(shape, dtype)
-    block = np.full(size + 2 * table.GUARD_BYTES + CACHE_LINE, _CANARY, np.uint8)
-    start = table.GUARD_BYTES + -block.ctypes.data % CACHE_LINE
-    return block[start : start + size].view(dtype).reshape(shape)
-
-
-def _check_guards(bound: Bound, workspace: np.ndarray, outputs: Sequence[np.ndarray]) -> None:
-    for output in outputs:
-        output_bytes: Any = output.base
-        start = output.ctypes.data - output_bytes.ctypes.data
-        around = np.concatenate([output_bytes[:start], output_bytes[start + output.nbytes :]])
-        assert (around == _CANARY).all(), "a kernel wrote outside an output"
-    used = bound.scratch_bytes - table.GUARD_BYTES
-    scratches = [(bound.arena_bytes + thread * bound.scratch_bytes, used) for thread in range(bound.threads)]
-    end = 0
-    for start, size in [*bound.extents, *scratches, (bound.workspace_bytes, 0)]:
-        assert (workspace[end:start] == _CANARY).all(), "a kernel wrote outside a buffer"
-        end = start + size

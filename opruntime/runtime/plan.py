@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from opruntime.runtime.context import Watch
-from opruntime.runtime.feeds import owned
+from opruntime.runtime.ownership import owned
 from opruntime.runtime.sizes import Checkpoint, Sizes
 
 

@@ -59,8 +59,9 @@ def simplify(
 
     def rule(b: Builder, node: Node, inputs: Any) -> list[Value]:
         outputs = simplifier(b, node, inputs)
-        for old, new in zip(node.outputs, outputs) if on_copy else ():
-            on_copy(old, new)  # type: ignore[misc]
+        if on_copy is not None:
+            for old, new in zip(node.outputs, outputs):
+                on_copy(old, new)
         return outputs
 
     with np.errstate(all="ignore"):

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,13 +12,15 @@ from opruntime.ir import Graph, OptionalType, TensorType, Value, dims
 from opruntime.ir.graph import needed_nodes
 from opruntime.kernels import pool
 from opruntime.runtime import context, reclaiming
-from opruntime.runtime import feeds as edge
 from opruntime.runtime.context import Settings, Timing, Watch
+from opruntime.runtime.feeds import SharedSize, check_shared_sizes, convert, shared_sizes
 from opruntime.runtime.planner import Problem
 from opruntime.runtime.program import Program
 
 _MOST_PROGRAMS = 16  # sets of fed and fetched names whose plans are kept
 _USAGE = "run takes a list of output names or None, and a dict from input name to array"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class _Call:
 
     program: Program
     inputs: list[Value]
-    shared_sizes: list[tuple[int, int, int, int]]
+    shared_sizes: list[SharedSize]
 
 
 class Session:
@@ -56,10 +58,11 @@ class Session:
         self._settings = Settings(int(threads or pool.available_cpus()), generates=kernels == "auto")
         self._calls: dict[tuple[Any, ...], _Call] = {}
         self._programs: dict[tuple[Any, ...], Program] = {}
+        """Calls that differ only in the order of their feeds share a program."""
         self._plan_ahead(None, [info.name for info in self.get_inputs()])
 
     def __del__(self) -> None:
-        if "_settings" in vars(self):
+        if "_settings" in vars(self):  # not so if the arguments were refused
             held = self._settings.constant_bytes + sum(block.nbytes for block, _ in list(self._settings.workspaces))
             vars(self).clear()
             reclaiming.note_garbage(held)
@@ -84,15 +87,23 @@ class Session:
             raise Error(f"timeout must be a number of seconds or None, not {timeout!r}")
         return self._run(output_names, input_feed, None if timeout is None else Watch(timeout))
 
-    def _trace(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Timing]:
-        """Run once, timing each step."""
+    # The next three methods are internal, and are all that `tools` and `training` use besides the public ones.
+
+    def _trace(
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        shapes: dict[str, tuple[int, ...]] | None = None,
+    ) -> list[Timing]:
+        """Run once, timing each step. `shapes` receives those that NumPy steps produce, by name."""
         timings: list[Timing] = []
-        self._run(output_names, feeds, Watch(timings=timings))
+        self._run(output_names, feeds, Watch(timings=timings, shapes=shapes))
         return timings
 
     def _plan_ahead(
         self, output_names: Sequence[str] | None, fed_names: Sequence[str], replaced: Sequence[str] = ()
     ) -> None:
+        """Do now the planning that the first `run` or `_update` with these names would."""
         token = pool.threads.set(self._settings.threads)
         try:
             self._prepare(output_names, fed_names, replaced).program.prepare()
@@ -102,6 +113,8 @@ class Session:
     def _update(self, replaces: Mapping[str, str], feeds: Mapping[str, Any]) -> list[Any]:
         """Compute the keys, each in the memory of the feed that it names, where that is writable and safe."""
         return self._run(list(replaces), feeds, None, tuple(replaces.values()))
+
+    # The rest is private to this class.
 
     def _run(
         self,
@@ -117,20 +130,18 @@ class Session:
             call = self._calls.get(key)
         except TypeError:
             raise Error(_USAGE) from None
-        call = call or self._remember(key, self._prepare(key[0], list(feeds), replaced))
-        arrays = [edge.convert(value.name, feeds.get(value.name), value.type) for value in call.inputs]
+        if call is None:
+            call = self._prepare(key[0], list(feeds), replaced)
+            self._calls = _with_entry(self._calls, key, call)
+        arrays = [convert(value.name, feeds.get(value.name), value.type) for value in call.inputs]
         if call.shared_sizes:
-            edge.check_shared_sizes(call.inputs, arrays, call.shared_sizes)
+            check_shared_sizes(call.inputs, arrays, call.shared_sizes)
         threads, watching = pool.threads.set(self._settings.threads), context.watch.set(watch)
         try:
             return call.program.run(arrays, for_caller=True)
         finally:
             context.watch.reset(watching)
             pool.threads.reset(threads)
-
-    def _remember(self, key: tuple[Any, ...], call: _Call) -> _Call:
-        self._calls = {**dict(list(self._calls.items())[-_MOST_PROGRAMS:]), key: call}
-        return call
 
     def _prepare(
         self, output_names: Sequence[str] | None, fed_names: Sequence[str], replaced: Sequence[str] = ()
@@ -155,10 +166,10 @@ class Session:
         program = self._programs.get(key) or Program(
             Problem(graph, inputs, outputs, self._settings, defaults, replaces)
         )
-        self._programs = {**dict(list(self._programs.items())[-_MOST_PROGRAMS:]), key: program}
+        self._programs = _with_entry(self._programs, key, program)
         # Exporters reuse size names loosely, and a forward pass does not mind. A gradient was derived from them.
         strict = any(node.is_gradient for node in nodes)
-        return _Call(program, inputs, edge.shared_sizes(inputs) if strict else [])
+        return _Call(program, inputs, shared_sizes(inputs) if strict else [])
 
     def _describe(self, value: Value) -> ValueInfo:
         held = value.type.element if isinstance(value.type, OptionalType) else value.type
@@ -174,3 +185,8 @@ class Session:
                     for own, name in zip(shape, named)
                 ]
         return ValueInfo(value.name, value.type.onnx_name, shape)
+
+
+def _with_entry(cache: dict[Any, T], key: Any, entry: T) -> dict[Any, T]:
+    """A copy with the entry and without the oldest ones. Other threads may be reading the original."""
+    return {**dict(list(cache.items())[-_MOST_PROGRAMS:]), key: entry}

@@ -8,7 +8,7 @@ from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Atom
 from opruntime.ir.inference import SMALL
 from opruntime.ir.types import BOOL, INT64
-from opruntime.lowering.registry import rule_for
+from opruntime.lowering.registry import rule_of
 from opruntime.runtime.sizes import symbols_in
 
 
@@ -25,7 +25,7 @@ class Stage:
 def _reads(node: Node, native: bool) -> list[Value]:
     if all(map(is_formula, node.outputs)):
         return []
-    return rule_for(node).data(node) if native else list(node.operands)  # type: ignore[union-attr]
+    return rule_of(node).data(node) if native else list(node.operands)
 
 
 def symbols_of(value: Value) -> set[Atom]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from opruntime.ir import Graph, Node
 from opruntime.runtime import Session
-from opruntime.runtime.context import Timing, Watch
+from opruntime.runtime.context import Timing
 from opruntime.tools import flops, sizes
 
 
@@ -75,7 +75,7 @@ class Profiler:
         """Make a first run, which compiles and shows the sizes that depend on data."""
         self._session, self._feeds = session, feeds
         self._shapes = sizes.inferred_shapes(graph, feeds)
-        session._run(None, feeds, Watch(shapes=self._shapes))
+        session._trace(None, feeds, self._shapes)
         self._totals: list[float] = []
         self._traces: list[list[Timing]] = []
 
