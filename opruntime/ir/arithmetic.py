@@ -68,7 +68,13 @@ def _power(b: Builder, *operands: Any) -> Value:
 
 
 def _logical(name: str) -> Callable[..., Value]:
-    return lambda b, *operands: getattr(b, name if _dtype(*operands) == types.BOOL else f"Bitwise{name}")(*operands)
+    """The logical operator of this name for bools, and its bitwise twin for integers."""
+
+    def build(b: Builder, *operands: Any) -> Value:
+        operator = name if _dtype(*operands) == types.BOOL else f"Bitwise{name}"
+        return getattr(b, operator)(*operands)
+
+    return build
 
 
 class Arithmetic:

@@ -86,7 +86,7 @@ def output_contents(node: Node, types: Sequence[Type]) -> Sequence[np.ndarray | 
         with np.errstate(all="ignore"):
             arrays = [value and value.const for value in node.inputs]
             results = as_tuple(op.kernel(*arrays, **keywords(op.kernel, node.attrs, len(types))))
-    elif op.contents is not None and all(type_.dtype.kind in "ib" for type_ in types):  # type: ignore[union-attr]
+    elif op.contents is not None and all(map(_is_integral, types)):
         try:
             results = as_tuple(op.contents(*node.inputs, **keywords(op.contents, node.attrs, len(types))))
         except UnknownRankError:
@@ -99,7 +99,12 @@ def output_contents(node: Node, types: Sequence[Type]) -> Sequence[np.ndarray | 
 def _is_small(type_: Type) -> bool:
     if not isinstance(type_, TensorType) or type_.dims is None or type_.dtype == STRING:
         return False
-    return all(isinstance(size, int) and size <= SMALL for size in type_.dims) and math.prod(type_.dims) <= SMALL  # type: ignore[arg-type,operator]
+    short = [size for size in type_.dims if isinstance(size, int) and size <= SMALL]
+    return len(short) == len(type_.dims) and math.prod(short) <= SMALL
+
+
+def _is_integral(type_: Type) -> bool:
+    return isinstance(type_, TensorType) and type_.dtype.kind in "ib"
 
 
 def _settle(result: Any, type_: Any) -> np.ndarray | None:

@@ -64,7 +64,12 @@ def _freeze(*items: object) -> None:
 
 def _atom(name: str | None, function: str | None, arguments: tuple[Dim, ...]) -> Atom:
     """Named symbols and calls are this process's own, so that they equal those of its other graphs."""
-    size = dims.call(function, *arguments) if function else dims.unknown() if name is None else dims.named(name)
+    if function:
+        size = dims.call(function, *arguments)
+    elif name is None:
+        size = dims.unknown()
+    else:
+        size = dims.named(name)
     return next(iter(size.terms))[0]
 
 

@@ -1,4 +1,7 @@
-"""One record for each operator, in modules by family. Importing this package registers them all."""
+"""One record for each operator, in a package for each family. Importing this package registers them all.
+
+`common` holds what the families share, and `custom` makes a record of a user's function.
+"""
 
 import importlib
 import pkgutil

@@ -49,8 +49,9 @@ def moves_contents(kernel: Callable[..., Any], data_inputs: int | None = 1) -> C
     """
 
     def contents(*inputs: Value | None, **attributes: Any) -> Any:
-        data = len(inputs) if data_inputs is None else data_inputs
-        arrays = [symbolic_array(x) if i < data else x and x.const for i, x in enumerate(inputs)]
+        count = len(inputs) if data_inputs is None else data_inputs
+        arrays = [symbolic_array(x) for x in inputs[:count]]
+        arrays += [None if x is None else x.const for x in inputs[count:]]
         known = all(array is not None for array, x in zip(arrays, inputs) if x is not None)
         return kernel(*arrays, **attributes) if known else None
 

@@ -157,3 +157,12 @@ def test_the_checker_sees_a_kink():
 def test_lenet_learns():
     script = runpy.run_path(str(Path(__file__).parents[2] / "graphs" / "lenet_caffe2.py"))
     assert script["main"]() > 0.9
+
+
+def test_a_net_lists_its_external_blobs():
+    net = core.Net("listed")
+    y = net.Relu(net.AddExternalInput("x"), "y")
+    net.AddExternalOutput(y, y)
+    assert (net.external_inputs, net.external_outputs) == (["x"], ["y"])
+    with pytest.raises(opruntime.Error, match="no blob 'z'"):
+        net.AddExternalOutput("z")

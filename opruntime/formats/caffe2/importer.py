@@ -69,11 +69,13 @@ def data_blobs(
     net: Any, needed: Mapping[str, Use], filled: Mapping[str, np.ndarray], declared: Declarations
 ) -> list[str]:
     """The blobs that a caller feeds, in their listed order. An init net often fills them too, with a dummy."""
-    data = [
-        blob
-        for blob, use in needed.items()
-        if blob in declared or (not use.is_weight and (blob not in filled or (use.is_data and filled[blob].size <= 1)))
-    ]
+
+    def is_fed(blob: str, use: Use) -> bool:
+        if use.is_weight:
+            return False
+        return blob not in filled or (use.is_data and filled[blob].size <= 1)
+
+    data = [blob for blob, use in needed.items() if blob in declared or is_fed(blob, use)]
     listed = {blob: position for position, blob in enumerate(net.external_input)}
     data.sort(key=lambda blob: listed.get(blob, len(listed)))
     return data or [blob for blob, use in needed.items() if not use.is_weight][:1]

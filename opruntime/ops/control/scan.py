@@ -51,7 +51,8 @@ def _kernel(*inputs: Any, body: Callable[..., Sequence[Any]], rows: Rows, **attr
             stack.append(row)
     stacked = [stack.array() for stack in stacks] if length else rows.no_rows(inputs)
     walks = read_walks(attributes, "output", len(stacked))
-    return (*states, *(np.moveaxis(y[:: -1 if walk.backwards else 1], 0, walk.axis) for y, walk in zip(stacked, walks)))
+    outputs = [np.moveaxis(y[::-1] if walk.backwards else y, 0, walk.axis) for y, walk in zip(stacked, walks)]
+    return (*states, *outputs)
 
 
 def _export(b: Builder, *inputs: Value, body: Graph, **attributes: Any) -> tuple[Value, ...] | None:

@@ -31,7 +31,10 @@ def _kernel(*inputs: Any, body: Callable[..., Sequence[Any]], captures: int, out
     lengths = [len(x) for x in own if isinstance(x, list)]
     if len(set(lengths)) > 1:
         raise Error(f"its sequences must have as many items, but have {lengths}")
-    results = [body(*(x[i] if isinstance(x, list) else x for x in own), *captured) for i in range(lengths[0])]
+    results = []
+    for index in range(lengths[0]):
+        items = [x[index] if isinstance(x, list) else x for x in own]
+        results.append(body(*items, *captured))
     return tuple([outputs[position] for outputs in results] for position in range(output_count))
 
 

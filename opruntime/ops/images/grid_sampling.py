@@ -9,7 +9,7 @@ from opruntime.ir import Attribute, Builder, TensorType, Value, dims, register, 
 from opruntime.ir.types import is_float
 from opruntime.kernels import grid_sampling
 from opruntime.kernels.precision import accumulator
-from opruntime.ops.common import cast, entries, int_vector, reshape, scalar, size_of
+from opruntime.ops.common import cast, entries, int_vector, reshape, scalar, size_of, widen
 
 
 def _expand_grid_sample(
@@ -19,10 +19,15 @@ def _expand_grid_sample(
     batch, channels, *lengths = (int_vector(b, [size_of(b, x, axis)]) for axis in range(x.rank))
     outputs = [size_of(b, grid, axis + 1) for axis in range(spatial)]
     real = accumulator(grid.dtype)
-    points = cast(b, reshape(b, grid, batch, dims.product(outputs), spatial), real)  # type: ignore[arg-type,list-item]
+    points = cast(b, reshape(b, grid, batch, dims.product(outputs), spatial), real)  # type: ignore[arg-type]
 
     # A zero cell after the end of each axis stands for everything outside. Each axis's taps get an axis of their own.
-    image = cast(b, x, accumulator(x.dtype) if is_float(x.dtype) else x.dtype if mode == "nearest" else real)
+    if is_float(x.dtype):
+        image = widen(b, x)
+    elif mode == "nearest":
+        image = x
+    else:
+        image = cast(b, x, real)
     image = b.Pad(image, [0] * (x.rank + 2) + [1] * spatial)
     sources: Any = b.Reshape(b.Range(0, b.Squeeze(batch, [0]), 1), [-1, 1] + [1] * spatial)
     weights = None

@@ -47,7 +47,9 @@ def _labels(term: str, spanned: int) -> Labels:
     if (match := _TERM.fullmatch(term)) is None:
         raise Error(f"term {term!r:.80} must be letters, with at most one ellipsis")
     before, ellipsis, after = match.groups()
-    return [*before, *(f"...{i}" for i in range(spanned if ellipsis else 0, 0, -1)), *after]
+    # An ellipsis's axes are numbered from the back, so that shorter ones line up as in broadcasting.
+    between = [f"...{i}" for i in range(spanned, 0, -1)] if ellipsis else []
+    return [*before, *between, *after]
 
 
 def _output_shape(inputs: Sequence[Labels], output: Labels, input_shapes: Sequence[Sequence[Dim]]) -> list[Dim]:

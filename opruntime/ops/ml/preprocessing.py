@@ -44,7 +44,12 @@ register_ml("Scaler", infer=_infer_scaler, expand=_expand_scaler)
 def _expand_normalizer(b: Builder, x: Value, *, norm: str) -> Value:
     """A row whose norm is zero stays as it is."""
     x = cast(b, x, np.float32)
-    size = b.ReduceMax(x, [-1]) if norm == "MAX" else b.ReduceSum(abs(x) if norm == "L1" else x * x, [-1])
+    if norm == "MAX":
+        size = b.ReduceMax(x, [-1])
+    elif norm == "L1":
+        size = b.ReduceSum(abs(x), [-1])
+    else:
+        size = b.ReduceSum(x * x, [-1])
     size = b.Where(b.Equal(size, 0), 1, size)
     return x / (b.Sqrt(size) if norm == "L2" else size)
 

@@ -163,7 +163,9 @@ def _infer_one_hot(indices: Value, depth: Value, values: Value, *, axis: int) ->
     for value, size in ((depth, 1), (values, 2)):
         if value.has_rank and dims.differ(dims.product(value.dims), size):
             raise Error("depth must hold one number, and values two: off, then on")
-    classes = int(depth.const.item()) if depth.const is not None else depth.items[0] if depth.items else None
+    classes = depth.items[0] if depth.items else None
+    if depth.const is not None:
+        classes = int(depth.const.item())  # it may be given as a float
     return TensorType(values.dtype, _with_classes(indices.dims, classes, axis))
 
 

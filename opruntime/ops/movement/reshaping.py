@@ -110,7 +110,7 @@ def _flattened(shape: Sequence[Dim], axis: int) -> tuple[Any, Any]:
 
 def _expand_flatten(b: Builder, x: Value, *, axis: int) -> Value:
     if x.has_rank:
-        halves = _flattened(sizes_of(b, x), axis)  # type: ignore[misc]
+        halves = _flattened(sizes_of(b, x), axis)  # type: ignore[arg-type]
     else:
         halves = b.ReduceProd(b.Shape(x, end=axis)), b.ReduceProd(b.Shape(x, start=axis))
     return reshape(b, x, *halves)

@@ -44,7 +44,9 @@ def expand(layer: Layer, b: Builder, *values: Value | None, **attributes: Any) -
     for index, direction in enumerate(layer.directions(inputs, size, attributes, _pick)):
         bias, step = layer.cell(_PRIMITIVES, direction)
         projected = x @ b.Transpose(direction.w)
-        sources = [projected if bias is None else projected + bias, *([] if running is None else [running])]
+        if bias is not None:
+            projected = projected + bias
+        sources = [projected] if running is None else [projected, running]
         initial = [start(state, index) for state in layer.initial_states(inputs)]
         y, states = (_unroll if is_unrolled(x.dims[0]) else _scan)(b, step, sources, initial, direction.backwards)
         if running is not None:

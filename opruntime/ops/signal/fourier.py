@@ -1,5 +1,6 @@
 """DFT and STFT. A signal's last axis holds a real part, or a real and an imaginary one."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,11 +80,12 @@ def _infer_dft(x: Value, length: Any = None, axis: Any = None, *, inverse: int, 
 
 @widened
 def _dft(x: np.ndarray, length: Any = None, axis: Any = None, *, inverse: int, onesided: int) -> np.ndarray:
-    length, axis = None if length is None else length.item(), -2 if axis is None else axis.item()
+    length = None if length is None else length.item()
+    axis = -2 if axis is None else axis.item()
     axis, length, shape = _dft_layout(x.shape, length, axis, inverse, onesided)
     out = memory.empty(shape, x.dtype)  # type: ignore[arg-type]
-    before, after = dims.product(x.shape[:axis]), dims.product(x.shape[axis + 1 : -1])
-    signal, target = (_as_numbers(y).reshape(before, y.shape[axis], after).swapaxes(1, 2) for y in (x, out))  # type: ignore[arg-type]
+    before, after = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 : -1])
+    signal, target = (_as_numbers(y).reshape(before, y.shape[axis], after).swapaxes(1, 2) for y in (x, out))
     _transform(signal, length, target, "i" * bool(inverse) + "r" * bool(onesided) + "fft")
     return out
 
@@ -147,7 +149,8 @@ def _infer_stft(x: Value, step: Value, window: Any = None, length: Any = None, *
 
 @widened
 def _stft(x: np.ndarray, step: np.ndarray, window: Any = None, length: Any = None, *, onesided: int) -> np.ndarray:
-    window_shape, length = None if window is None else window.shape, None if length is None else length.item()
+    window_shape = None if window is None else window.shape
+    length = None if length is None else length.item()
     length, shape = _stft_layout(x.shape, step.item(), window_shape, length, onesided)
     out = memory.empty(shape, x.dtype)  # type: ignore[arg-type]
     # In float32 a faint bin can cancel to exactly zero, and vocoders that take its phase as atan(im / re) get NaN.

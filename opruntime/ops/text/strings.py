@@ -29,8 +29,9 @@ register(
 def _split(x: np.ndarray, *, delimiter: str | None, maxsplit: int | None) -> tuple[np.ndarray, np.ndarray]:
     pieces: list[str] = []  # one flat list, since many small ones keep the garbage collector busy
     ends = [0]
+    most = -1 if maxsplit is None else maxsplit
     for text in x.ravel().tolist():
-        pieces += (text if delimiter else text.rstrip()).split(delimiter or None, -1 if maxsplit is None else maxsplit)
+        pieces += text.split(delimiter, most) if delimiter else text.rstrip().split(None, most)
         ends.append(len(pieces))
     counts = np.diff(np.array(ends, np.int64)).reshape(x.shape)
     out = memory.empty((*x.shape, counts.max(initial=0)), STRING)

@@ -126,7 +126,7 @@ def _infer_average_pool_gradient(dy: Value, input_shape: Value, **attributes: An
 def _export_average_pool_gradient(b: Builder, dy: Value, input_shape: Value, **attributes: Any) -> Value:
     """Put each share where its window starts, with zeros between; a cell then sums the windows that reach it."""
     sizes, order = attributes["kernel_shape"], attributes["order"]
-    lengths = graph_geometry.amounts(b, input_shape, len(sizes), order)
+    lengths = graph_geometry.last_entries(b, input_shape, len(sizes), order)
     windows = graph_geometry.run_time_windows(b, lengths, sizes, attributes)
     dx = cast(b, to_standard_layout(b, dy, len(sizes), order), accumulator(dy.dtype))
     dx = dx / _divisors(b, dx, windows, attributes)

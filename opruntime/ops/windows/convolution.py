@@ -174,7 +174,9 @@ def _transposed_padding(windows: Sequence[Window], reaches: Sequence[Any]) -> di
 def _export_input_gradient(b: Builder, dy: Value, w: Value, input_shape: Value, **attributes: Any) -> Value:
     rank, order = _rank(dy, w) - 2, attributes["order"]
     sizes = attributes["kernel_shape"] or graph_geometry.last_sizes(b, w, rank)
-    windows = graph_geometry.run_time_windows(b, graph_geometry.amounts(b, input_shape, rank, order), sizes, attributes)
+    windows = graph_geometry.run_time_windows(
+        b, graph_geometry.last_entries(b, input_shape, rank, order), sizes, attributes
+    )
     padding = _transposed_padding(windows, [window.reach for window in windows])
     longest = {"output_padding": [window.stride - 1 for window in windows]}  # covers any tail that the windows left
     dx = b.ConvTranspose(to_standard_layout(b, dy, rank, order), w, **_unpadded(attributes), **(padding or longest))
@@ -223,7 +225,7 @@ def _export_weight_gradient(b: Builder, x: Value, dy: Value, weight_shape: Value
     """A Conv of X by dY, in which batch and channels change places, and so do strides and dilations."""
     rank, order, group = _rank(x, dy) - 2, attributes["order"], attributes["group"]
     x, dy = (to_standard_layout(b, value, rank, order) for value in (x, dy))
-    lengths, sizes = graph_geometry.last_sizes(b, x, rank), graph_geometry.amounts(b, weight_shape, rank)
+    lengths, sizes = graph_geometry.last_sizes(b, x, rank), graph_geometry.last_entries(b, weight_shape, rank)
     windows = graph_geometry.run_time_windows(b, lengths, sizes, attributes)
     swap = [1, 0, *range(2, rank + 2)]
     if group == 1:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,17 +28,25 @@ SLIDING = {
 POOLING = {"kernel_shape": Attribute("ints", required=True), **SLIDING, "ceil_mode": Attribute("int", 0)}
 
 
+def _axes_from_back(count: int, order: str) -> range:
+    """The `count` spatial axes, as negative numbers."""
+    return range(-count - 1, -1) if order == "NHWC" else range(-count, 0)
+
+
 def last_sizes(b: Builder, x: Value, count: int, order: str = "NCHW") -> list[Amount]:
     """The lengths of x's `count` spatial axes. They are counted from the back, so x's rank may be unknown."""
-    axes = range(-count - (order == "NHWC"), -(order == "NHWC"))
+    axes = _axes_from_back(count, order)
     return [size_of(b, x, axis) if x.has_rank else b.Gather(b.Shape(x), [axis]) for axis in axes]
 
 
-def amounts(b: Builder, shape: Value, count: int, order: str = "NCHW") -> list[Amount]:
+def last_entries(b: Builder, shape: Value, count: int, order: str = "NCHW") -> list[Amount]:
     """`last_sizes` of a tensor whose shape this vector holds."""
     known = entries(shape)
-    axes = range(-count - (order == "NHWC"), -(order == "NHWC"))
-    return [size if known and isinstance(size := known[axis], int) else b.Gather(shape, [axis]) for axis in axes]
+    sizes: list[Amount] = []
+    for axis in _axes_from_back(count, order):
+        size = known[axis] if known else None
+        sizes.append(size if isinstance(size, int) else b.Gather(shape, [axis]))
+    return sizes
 
 
 def run_time_windows(
@@ -61,10 +70,11 @@ def run_time_windows(
     def compute(size: Dim) -> Amount:
         if not isinstance(size, dims.Size):
             return size
-        terms = [
-            [*map(compute_atom, atoms), *[factor] * (factor != 1 or not atoms)] for atoms, factor in size.terms.items()
-        ]
-        return functools.reduce(lambda x, y: x + y, (functools.reduce(lambda x, y: x * y, term) for term in terms))
+        terms = []
+        for atoms, coefficient in size.terms.items():
+            factors = [compute_atom(atom) for atom in atoms]
+            terms.append(factors if factors and coefficient == 1 else [*factors, coefficient])
+        return functools.reduce(operator.add, (functools.reduce(operator.mul, factors) for factors in terms))
 
     def compute_atom(atom: dims.Atom) -> Any:
         if atom.function is None:
@@ -105,7 +115,7 @@ def pad_last_axes(
     """x with constant padding on its spatial axes."""
     if all(amount == 0 for amount in (*begins, *ends)):
         return x
-    axes = list(range(-len(begins) - (order == "NHWC"), -(order == "NHWC")))
+    axes = list(_axes_from_back(len(begins), order))
     return b.Pad(x, int_vector(b, [*begins, *ends]), None if fill is None else np.array(fill, x.dtype), axes)
 
 

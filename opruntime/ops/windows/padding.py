@@ -141,7 +141,7 @@ def _export_pad_gradient(b: Builder, dy: Value, pads: Value, axes: Value | None 
     # Counting axes from the back serves a dY of unknown rank.
     named: Any = range(dy.rank) if axes is None else axes.items
     listed = [axis if axis < 0 else axis - dy.rank for axis in named]
-    amounts: list[Any] = [pads[i : i + 1] for i in range(2 * len(listed))] if pads.const is None else list(pads.items)  # type: ignore[arg-type]
+    amounts = [pads[i : i + 1] for i in range(2 * len(listed))] if pads.const is None else pads.const.ravel().tolist()
     dx = cast(b, dy, accumulator(dy.dtype))
     for axis, begin, end in zip(listed, amounts, amounts[len(listed) :]):
         if (begin, end) != (0, 0):

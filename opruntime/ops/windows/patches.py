@@ -57,7 +57,7 @@ def _col2im(x: np.ndarray, image_shape: np.ndarray, block_shape: np.ndarray, **a
 def _col2im_gradient(b: Builder, node: Node, dy: Value) -> Value:
     x, image_shape, block_shape = node.operands
     rank = node.output.rank - 2
-    lengths, sizes = (graph_geometry.amounts(b, vector, rank) for vector in (image_shape, block_shape))
+    lengths, sizes = (graph_geometry.last_entries(b, vector, rank) for vector in (image_shape, block_shape))
     windows = graph_geometry.run_time_windows(b, lengths, sizes, node.attrs)
     return b.Reshape(graph_geometry.patches(b, dy, windows), shape_of(b, x), allowzero=1)
 
