@@ -89,7 +89,7 @@ class Task(Function):
 
     def pointer(self, name: str, dtype: np.dtype) -> Pointer:
         def resolve(words: Pointer) -> Pointer:
-            # A negative base is minus the bytes in a row of a buffer that lives in scratch: see chain.py.
+            # A negative base is minus the bytes in a row of a buffer that lives in scratch: see kinds/chain.py.
             base = words[0]
             private = self.scratch.address + base * self._first_row
             return self.at(self.select(base < 0, private, self.bases[self.at_least(base, 0)]) + words[1], U8)

@@ -9,12 +9,13 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opruntime.codegen import compiler
+from opruntime.codegen import atomics, compiler
 from opruntime.codegen.kernel import ADDRESS, LENGTH, TASKS, Routine
 from opruntime.codegen.language import I64, Expr, Function, Pointer
 from opruntime.codegen.machine import Machine
@@ -22,41 +23,28 @@ from opruntime.kernels import memory, pool
 
 MOST_THREADS = 256
 _LINE = 16  # words; two cache lines, since processors fetch them in pairs
-_OPEN, _BUSY, _DONE, _AWAKE, _JOB, _CURSORS = (line * _LINE for line in range(6))
-_JOINED, _WANTED = _BUSY + 1, _AWAKE + 1
-_EPOCH, _YIELD = _JOB + 8, _JOB + 9
+
+# The words that the team shares. Those that different threads write at the same time have lines of their own.
+_OPEN = 0  # the epoch of the table that workers may join, or 0
+_BUSY = _LINE  # workers that are inside the table, or about to be
+_JOINED = _BUSY + 1  # the member number of the next worker to join; the leader is 0
+_DONE = 2 * _LINE  # finished tasks
+_AWAKE = 3 * _LINE  # workers that the leader believes to be spinning
+_WANTED = _AWAKE + 1  # counts the times that a leader has relied on that
+_JOB = 4 * _LINE  # the six arguments of `Runner.run`
+_THREADS = _JOB + 5  # the last of them
+_EPOCH = _JOB + 8  # counts the tables
+_YIELD = _JOB + 9  # the address of sched_yield, or 0
+_CURSORS = 5 * _LINE  # a line for each member, with the next task of its range
+
 _IDLE_SPINS = 20_000  # some 400 microseconds: long enough to bridge the NumPy steps and calls between two tables
 _PATIENT_SPINS = 2_000  # then the awaited thread has probably lost its core, and is given this one
 
 
-def _load(word: Pointer) -> Expr:
-    return word.k.compute(f"load atomic i64, {word.typed} seq_cst, align 8", I64)
-
-
-def _store(word: Pointer, value: Any) -> None:
-    word.k.write(f"store atomic {word.k.index(value).typed}, {word.typed} seq_cst, align 8")
-
-
-def _add(word: Pointer, amount: Any) -> Expr:
-    return word.k.compute(f"atomicrmw add {word.typed}, {word.k.index(amount).typed} seq_cst", I64)
-
-
-def _swap_if(word: Pointer, expected: Expr, value: Expr) -> Expr:
-    pair = word.k.assign(f"cmpxchg {word.typed}, {expected.typed}, {value.typed} seq_cst seq_cst")
-    return word.k.compute(f"extractvalue {{ i64, i1 }} {pair}, 0", I64).equals(expected)
-
-
-def _pause(k: Function) -> None:
-    if k.machine.is_x86:
-        k.intrinsic("x86.sse2.pause", None)
-    else:
-        k.intrinsic("aarch64.isb", None, "i32 15")
-
-
-def _wait_until(k: Function, team: Pointer, ready: Any) -> None:
+def _wait_until(k: Function, team: Pointer, ready: Callable[[], Expr]) -> None:
     spins = k.variable(0)
     with k.repeat(lambda: ~ready()):
-        _pause(k)
+        atomics.pause(k)
         spins.value += 1
         with k.when((spins.value > _PATIENT_SPINS) & team[_YIELD].differs(0)):
             k.call(team[_YIELD])
@@ -71,28 +59,30 @@ def _work(k: Function, team: Pointer, member: Expr) -> None:
         tasks, finished = record[TASKS], k.variable(0)
         # A lone task is the leader's: it is too small to be worth moving its data.
         with k.loop(0, k.select(tasks > 1, threads, member.equals(0).to(I64))) as distance:
-            owner = (member + distance) % threads
+            owner = (member + distance) % threads  # its own range first, then the others' in turn
             low, high = (first.value + (tasks * rank + threads - 1) // threads for rank in (owner, owner + 1))
             cursor, seen = team + (_CURSORS + owner * _LINE), k.variable(0)
 
             def any_left() -> Expr:
-                seen.value = _load(cursor)
+                seen.value = atomics.load(cursor)
                 return k.at_least(seen.value, low) < high
 
             with k.repeat(any_left):
                 task = k.at_least(seen.value, low)
-                with k.when(_swap_if(cursor, seen.value, task + 1)):
+                with k.when(atomics.swap_if(cursor, seen.value, task + 1)):
                     k.call(record[ADDRESS], record, bases, task - first.value, scratch + member * scratch_bytes, 0)
                     finished.value += 1
         with k.when(finished.value > 0):
-            _add(team + _DONE, finished.value)
+            atomics.add(team + _DONE, finished.value)
         first.value += tasks
-        _wait_until(k, team, lambda: _load(team + _DONE) >= first.value)
+        _wait_until(k, team, lambda: atomics.load(team + _DONE) >= first.value)
         place.value += record[LENGTH] * 8
 
 
 @dataclass(frozen=True)
 class Lead(Routine):
+    """The caller's part: open the table, work on it, close it, and wait for the workers to leave."""
+
     parameter_count = 7
 
     def emit(self, k: Function) -> None:
@@ -103,41 +93,45 @@ class Lead(Routine):
         with k.loop(0, threads) as member:
             team[_CURSORS + member * _LINE] = 0
         team[_DONE], team[_JOINED], team[_EPOCH] = 0, 1, team[_EPOCH] + 1
-        _store(team + _OPEN, team[_EPOCH])
+        atomics.store(team + _OPEN, team[_EPOCH])
         _work(k, team, k.index(0))
-        _store(team + _OPEN, 0)
-        _wait_until(k, team, lambda: _load(team + _BUSY).equals(0))
+        atomics.store(team + _OPEN, 0)
+        _wait_until(k, team, lambda: atomics.load(team + _BUSY).equals(0))
 
 
 @dataclass(frozen=True)
 class Follow(Routine):
+    """A worker's part: join each table that opens, until it has idled too long or the pool has other work for it."""
+
     parameter_count = 3
 
     def emit(self, k: Function) -> None:
         team, submissions, ticket = k.at(k.parameters[0], I64), k.at(k.parameters[1], I64), k.parameters[2]
-        served, idle, wanted = k.variable(0), k.variable(0), k.variable(_load(team + _WANTED))
-        with k.repeat(lambda: (idle.value < _IDLE_SPINS) & _load(submissions).equals(ticket)):
-            epoch = _load(team + _OPEN)
+        served, idle, wanted = k.variable(0), k.variable(0), k.variable(atomics.load(team + _WANTED))
+        with k.repeat(lambda: (idle.value < _IDLE_SPINS) & atomics.load(submissions).equals(ticket)):
+            epoch = atomics.load(team + _OPEN)
             with k.when(epoch.differs(0) & epoch.differs(served.value)):
-                _add(team + _BUSY, 1)
-                with k.when(_load(team + _OPEN).equals(epoch)):  # still open, and now it cannot close without us
-                    member = _add(team + _JOINED, 1)
-                    wanted.value = _load(team + _WANTED)
-                    with k.when(member < team[_JOB + 5]):
+                atomics.add(team + _BUSY, 1)
+                with k.when(atomics.load(team + _OPEN).equals(epoch)):  # still open, and now it cannot close without us
+                    member = atomics.add(team + _JOINED, 1)
+                    wanted.value = atomics.load(team + _WANTED)
+                    with k.when(member < team[_THREADS]):
                         _work(k, team, member)
-                _add(team + _BUSY, -1)
+                atomics.add(team + _BUSY, -1)
                 served.value, idle.value = epoch, 0
-            _pause(k)
+            atomics.pause(k)
             idle.value += 1
             with k.when(idle.value.equals(_IDLE_SPINS)):
-                _store(team + _AWAKE, 0)
-                latest = _load(team + _WANTED)
+                atomics.store(team + _AWAKE, 0)
+                latest = atomics.load(team + _WANTED)
                 with k.when(latest.differs(wanted.value)):  # a leader has just counted on us
                     wanted.value, idle.value = latest, 0
 
 
 @dataclass(frozen=True)
 class Alone(Routine):
+    """A table on one thread, with nothing shared."""
+
     parameter_count = 4
 
     def emit(self, k: Function) -> None:
@@ -186,6 +180,7 @@ class Runner:
             return
         with team.lock:
             team.words[_WANTED] += 1
+            # Workers need waking if they have gone to sleep, or have left for other work in the pool.
             if team.words[_AWAKE] < threads - 1 or team.ticket != pool.submissions.value:
                 team.words[_AWAKE], team.ticket = threads - 1, pool.submissions.value + 1
                 follow = functools.partial(self._follow, team.address, ctypes.addressof(pool.submissions), team.ticket)

@@ -1,8 +1,8 @@
 """What every rule that uses the matrix tile needs: packing the right operand, and launching the product."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from opruntime.codegen.kernel import share_evenly
 from opruntime.codegen.kinds.narrow_tile import narrow_tile
@@ -53,7 +53,7 @@ def pack(r: Lowering, b: View, batch_rank: int, tile: Tile | None = None) -> Pac
         )
         target = r.allocate(b.dtype, source.dims)
         if b.dims[-1] == tile.width and source.strides[batch_rank:] == target.strides[batch_rank:]:
-            target = source
+            target = source  # a single panel, already in the tile's layout
         else:
             launch = _pack_launch(r, source, target, batch_rank, b.dims[-1])
             launch.packs = b, target, batch_rank
@@ -71,7 +71,7 @@ def _pack_launch(r: Lowering, source: View, target: View, panel_axis: int, colum
     if not axes:
         sizes, axes = [1], [source.rank - 2]
     contiguous: Any = "columns" if source.strides[-1] == 1 or columns == 1 else "neither"
-    for position, axis in enumerate(axes):
+    for position, axis in enumerate(axes):  # failing the columns, a contiguous axis goes innermost
         if contiguous == "neither" and source.strides[axis] == 1:
             contiguous = "inner"
             sizes.append(sizes.pop(position))
@@ -100,54 +100,83 @@ def multiply(
     reads `padding`. `term` is what to store, if not the sums themselves. `rows_outermost` says that in `a` and the
     target the batch lies inside the rows, so that a block of rows is contiguous across the whole batch.
     """
-    batch_axes, row_axes = range(b.batch_rank), range(b.batch_rank, target.rank - 1)
-    tap_axes, tile = range(target.rank - 1, a.rank - 1), b.tile
-    taps, depth, columns = dims.product(a.dims[axis] for axis in tap_axes), a.dims[-1], target.dims[-1]
     r.require_same(a.dims[target.rank - 1 :], b.view.dims[b.batch_rank + 1 : -1])
     r.require_same(a.dims[: target.rank - 1], target.dims[:-1])
-    arguments: dict[str, Any] = {"a": a, "b": b.view, "tile": tile, "a_step": a.strides[-1]}
+    arguments: dict[str, Any] = {"a": a, "b": b.view, "tile": b.tile, "a_step": a.strides[-1]}
     inputs = [a, b.view]
     if windows:
-        arguments["zeros"] = r.filled(padding, a.dtype, depth)
+        arguments["zeros"] = r.filled(padding, a.dtype, a.dims[-1])
         inputs.append(arguments["zeros"])
         for name in ("stride", "dilation", "begin", "length"):
             arguments[f"{name}s"] = [getattr(window, name) for window in windows]
+    product = _OpenProduct(a, b, target, arguments, bool(windows), rows_outermost)
+    r.produce(product.launch, inputs, target, term or Term("source", target.dtype))
 
-    def walk(name: str, axes: range, views: Sequence[View], merge: bool) -> list[Any]:
-        sizes, kept = merge_axes(a.dims, views, axes) if merge else ([a.dims[axis] for axis in axes], list(axes))
-        arguments[f"{name}_shape"] = sizes or [1]
-        return kept or [None]
 
-    def build(step: FormulaStep) -> Launch:
-        operands = step.operands
-        batch = walk("batch", batch_axes, [a, b.view, *operands], merge=True)
-        rows = walk("row", row_axes, [a], merge=not windows)
-        tapped = walk("tap", tap_axes, [a], merge=not windows)
-        results = walk("result", row_axes, operands, merge=True)
-        for name, view, axes in (
-            ("a_batch", a, batch),
-            ("b_batch", b.view, batch),
-            ("a_rows", a, rows),
-            ("a_taps", a, tapped),
-        ):
-            arguments[name] = [0 if axis is None else view.strides[axis] for axis in axes]
-        formula, bound = write_formula(step.stores, [*batch, *results, target.rank - 1])
-        kernel = Product(tile, formula, len(batch), len(rows), len(tapped), len(results), bool(windows)).shared()
-        counts = [dims.product(arguments[f"{name}_shape"]) for name in ("batch", "row")]
-        aligned = aligned_buffers(operands, [a, b.view]) if windows else aligned_buffers([a, *operands], [b.view])
-        by_rows = Rows(
-            counts[0], counts[1], aligned, kernel.cut_rows, tile.rows, taps * depth * columns * a.dtype.itemsize
-        )
-        if rows_outermost:
-            buffers = frozenset({a.buffer, target.buffer})
-            by_rows = Rows(1, counts[1], buffers, kernel.cut_rows, tile.rows, b.view.buffer.nbytes)
-        return Launch(
-            kernel,
-            {**arguments, **bound, "depth": depth, "columns": columns},
-            kernel.schedule,
-            (*counts, taps, depth, columns, a.strides[-1]),
-            flops=2 * target.size * taps * depth * tile.products_per_element,
-            rows=by_rows,
-        )
+class _Walk(NamedTuple):
+    """Some axes as the kernel loops over them. It always has at least one loop, so None stands for one of size 1."""
 
-    r.produce(build, inputs, target, term or Term("source", target.dtype))
+    shape: list[Dim]
+    axes: Sequence[int | None]
+
+    def strides(self, view: View) -> list[Dim]:
+        return [0 if axis is None else view.strides[axis] for axis in self.axes]
+
+
+@dataclass(frozen=True)
+class _OpenProduct:
+    """A product that later nodes may still join. Which axes can merge is known only once its formula is."""
+
+    a: View
+    b: Packed
+    target: View
+    arguments: Mapping[str, Any]
+    is_padded: bool
+    rows_outermost: bool
+
+    def launch(self, step: FormulaStep) -> Launch:
+        a, b, tile, operands = self.a, self.b.view, self.b.tile, step.operands
+        column_axis = self.target.rank - 1
+        row_axes, tap_axes = range(self.b.batch_rank, column_axis), range(column_axis, a.rank - 1)
+        batch = self._walk(range(self.b.batch_rank), [a, b, *operands])
+        # To test a tap against the padding, the kernel needs each axis's own coordinate.
+        rows = self._walk(row_axes, [a], merge=not self.is_padded)
+        taps = self._walk(tap_axes, [a], merge=not self.is_padded)
+        results = self._walk(row_axes, operands)
+        formula, formula_arguments = write_formula(step.stores, [*batch.axes, *results.axes, column_axis])
+        ranks = len(batch.axes), len(rows.axes), len(taps.axes), len(results.axes)
+        kernel = Product(tile, formula, *ranks, self.is_padded).shared()
+
+        batch_count, row_count, tap_count = (dims.product(walk.shape) for walk in (batch, rows, taps))
+        depth, columns = a.dims[-1], self.target.dims[-1]
+        arguments = {
+            **self.arguments,
+            **formula_arguments,
+            "batch_shape": batch.shape,
+            "row_shape": rows.shape,
+            "tap_shape": taps.shape,
+            "result_shape": results.shape,
+            "a_batch": batch.strides(a),
+            "b_batch": batch.strides(b),
+            "a_rows": rows.strides(a),
+            "a_taps": taps.strides(a),
+            "depth": depth,
+            "columns": columns,
+        }
+        if self.rows_outermost:
+            aligned = frozenset({a.buffer, self.target.buffer})
+            by_rows = Rows(1, row_count, aligned, kernel.cut_rows, tile.rows, b.buffer.nbytes)
+        else:
+            # A window reads beyond its own rows of `a`.
+            aligned = aligned_buffers(operands, [a, b]) if self.is_padded else aligned_buffers([a, *operands], [b])
+            matrix_bytes = tap_count * depth * columns * a.dtype.itemsize
+            by_rows = Rows(batch_count, row_count, aligned, kernel.cut_rows, tile.rows, matrix_bytes)
+        sizes = batch_count, row_count, tap_count, depth, columns, a.strides[-1]
+        flops = 2 * self.target.size * tap_count * depth * tile.products_per_element
+        return Launch(kernel, arguments, kernel.schedule, sizes, flops=flops, rows=by_rows)
+
+    def _walk(self, axes: range, views: Sequence[View], merge: bool = True) -> _Walk:
+        """Neighbouring axes merge into one loop where all the views allow it."""
+        sizes = self.a.dims
+        shape, kept = merge_axes(sizes, views, axes) if merge else ([sizes[axis] for axis in axes], list(axes))
+        return _Walk(shape, kept) if kept else _Walk([1], [None])

@@ -31,8 +31,7 @@ def lower_region(
     bets: Assumptions,
 ) -> Region:
     """An output keeps the layout it has unless it is among `row_major`; `orders` tells later regions which that is."""
-    r = Lowering(machine, bets, nodes, set(outputs))
-    r.input_order = orders.get
+    r = Lowering(machine, bets, nodes, set(outputs), orders)
     for node in nodes:
         r.lower(node)
     placed: dict[Value, View] = {}

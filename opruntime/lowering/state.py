@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,18 +25,31 @@ from opruntime.lowering.views import Buffer, View, magnitude
 
 _HEAVIEST_PENDING = 64  # terms; a longer chain is cut, which bounds both formulas and recursion
 _DEEPEST_RECOMPUTATION = 12
+_LARGEST_COPIED = 256 * CACHE_LINE  # bytes in a constant
 _RECENT = 3  # steps that a reduction tries to join besides the one that makes its input
 
 
 class Lowering:
-    def __init__(self, machine: Machine, bets: Assumptions, nodes: Sequence[Node], outputs: Collection[Value]) -> None:
+    """What a rule gets as `r`. It reads its inputs with `view` or `term`, states what it relies on with `require`, and
+    adds work with `launch`, `produce` or `compute`.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        bets: Assumptions,
+        nodes: Sequence[Node],
+        outputs: Collection[Value],
+        input_orders: Mapping[Value, Sequence[int]],
+    ) -> None:
         self.machine, self.bets, self.estimate = machine, bets, bets.estimate
         self.steps: list[Step] = []
         self.setup: list[Step] = []
         """Steps on constants alone, such as packing weights, which run once."""
         self.tensors: dict[Value, View | Pending] = {}
         self.inputs: dict[Value, View] = {}
-        self.input_order: Callable[[Value], Sequence[int] | None] = lambda value: None
+        self._input_orders = input_orders
+        """The layouts in which earlier regions leave their outputs."""
         self.memo: dict[Any, Any] = {}
         """For rules to keep what several nodes can share."""
         self.outputs = outputs
@@ -48,6 +61,7 @@ class Lowering:
         self._credited: list[Node] = []
         """The nodes whose work the next step does, for profiles."""
         self._fused: dict[Value, list[Node]] = {}
+        """The nodes whose work went into each value."""
         self._recomputing = 0
 
     def lower(self, node: Node) -> None:
@@ -83,7 +97,7 @@ class Lowering:
             if value.const is not None:
                 tensor = self.constant(value.const)
             else:
-                tensor = self.inputs[value] = self.allocate(value.dtype, value.dims, self.input_order(value))
+                tensor = self.inputs[value] = self.allocate(value.dtype, value.dims, self._input_orders.get(value))
         elif isinstance(tensor, Pending):
             with self.on_behalf_of(value):
                 tensor = self.compute(tensor)
@@ -95,16 +109,20 @@ class Lowering:
         tensor, same_space = self.tensors.get(value), value.dims == tuple(sizes)
         if same_space and (recomputed := self._recompute(value)) is not None:
             return recomputed
-        if isinstance(tensor, Pending) and same_space and tensor.term.weight < _HEAVIEST_PENDING:
-            assert value.producer is not None
-            users = [user for user in self.users[value] if user.is_gradient == value.producer.is_gradient]
-            if users == [self._node] and value not in self.outputs:
+        if isinstance(tensor, Pending):
+            if same_space and tensor.term.weight < _HEAVIEST_PENDING and self._is_only_user(value):
                 self._credited[:0] = self._fused[value]
                 return tensor.term
-        if isinstance(tensor, Pending) and not same_space and _is_quicker_repeated(tensor.term):
-            self._credited[:0] = self._fused[value]
-            return tensor.term.replace_loads(lambda view: load(self.stretch(view, sizes)))
+            if not same_space and _is_quicker_repeated(tensor.term):
+                self._credited[:0] = self._fused[value]
+                return tensor.term.replace_loads(lambda view: load(self.stretch(view, sizes)))
         return load(self.stretch(self.view(value), sizes))
+
+    def _is_only_user(self, value: Value) -> bool:
+        """Whether only the current node reads the value. Backward users of a forward value may recompute it."""
+        assert value.producer is not None
+        users = [user for user in self.users[value] if user.is_gradient == value.producer.is_gradient]
+        return users == [self._node] and value not in self.outputs
 
     def _recompute(self, value: Value) -> Term | None:
         """A forward value that only the backward pass would keep, worked out again from one tensor that is kept."""
@@ -142,7 +160,8 @@ class Lowering:
 
     def constant(self, array: np.ndarray) -> View:
         """A view of the array's own memory; only a small or misaligned one is copied."""
-        if array.nbytes <= 256 * CACHE_LINE or not array.flags.aligned:
+        if array.nbytes <= _LARGEST_COPIED or not array.flags.aligned:
+            # Equal numbers share a view, and so one operand of a formula.
             key = (array.dtype, array.shape, array.tobytes()) if array.size == 1 else object()
             if key not in self.memo:
                 copy = memory.permanent(array.nbytes).view(array.dtype).reshape(array.shape)
@@ -162,7 +181,7 @@ class Lowering:
     def table(self, dtype: np.dtype, sizes: Sequence[Dim], make: Callable[..., np.ndarray], *arguments: Any) -> View:
         """The array `make(*arguments)`, made once for each set of sizes. Arguments are hashable, and may be sizes."""
         if not any(isinstance(argument, dims.Size) for argument in (*sizes, *arguments)):
-            return self.constant(np.ascontiguousarray(make(*arguments), dtype).reshape(sizes))  # type: ignore[arg-type]
+            return self.constant(np.ascontiguousarray(make(*arguments), dtype).reshape(dims.evaluate_all(sizes, {})))
         return View.dense(Buffer(dtype, dims.product(sizes), recipe=(make, arguments)), sizes)
 
     def filled(self, value: Any, dtype: np.dtype, count: Dim) -> View:
@@ -215,8 +234,17 @@ class Lowering:
             view = target or self.allocate(term.dtype, own_sizes, None if like is None else like.order)
             return view.restride(sizes, view.strides)
 
-        loads = term.loads
-        writers = [view.buffer.writer for view in loads if view.buffer.writer is not None]
+        stored = self._join_earlier_step(term, place)
+        if stored is None:
+            lead = max(term.loads, key=_lead_rank, default=None)
+            stored = place(lead)
+            if term.op != "load" or not self._transposed(term.payload, stored):
+                self._add_loops(term, stored, lead.order if lead and term.op in REDUCTIONS else stored.order)
+        return stored.restride(own_sizes, stored.strides)
+
+    def _join_earlier_step(self, term: Term, place: Callable[[View | None], View]) -> View | None:
+        """Where an earlier step now stores the term, if one could take it."""
+        writers = [view.buffer.writer for view in term.loads if view.buffer.writer is not None]
         last = max(writers, key=lambda step: step.position, default=None)
         # Reductions of one tensor, such as its minimum and its maximum, share a pass.
         recent = self.steps[0 if last is None else last.position + 1 :][-_RECENT:] if term.op in REDUCTIONS else []
@@ -225,18 +253,15 @@ class Lowering:
                 continue
             if (stored := step.join(term, place)) is not None:
                 self._attribute(step)
-                return stored.restride(own_sizes, stored.strides)
-        lead = max(loads, key=_lead_rank, default=None)
-        stored = place(lead)
-        if term.op != "load" or not self._transposed(term.payload, stored):
-            self._add_loops(term, stored, lead.order if lead and term.op in REDUCTIONS else stored.order)
-        return stored.restride(own_sizes, stored.strides)
+                return stored
+        return None
 
     def _add_loops(self, term: Term, target: View, order: Sequence[int]) -> None:
         axes = [axis for axis in order if target.dims[axis] != 1]
 
         @functools.cache
         def operand(view: View) -> Term:
+            """One that is contiguous along another axis than the loop's is transposed first, not gathered."""
             if axes and view.strides[axes[-1]] not in (0, 1) and not view.is_stretched and 1 in view.strides:
                 turned = self.allocate(view.dtype, view.dims, order)
                 view = turned if self._transposed(view, turned) else view
@@ -246,10 +271,11 @@ class Lowering:
         step = FormulaStep(functools.partial(loops_launch, self.machine), [], placed.dims, may_reduce=True)
         writer = target.buffer.writer
         step.store(placed, term)
-        target.buffer.writer = writer
+        target.buffer.writer = writer  # `add` must see whether an earlier step wrote part of the buffer
         self.add(step, [target])
 
     def _transposed(self, source: View, target: View) -> bool:
+        """Copy with the transposing kernel if it suits these views, and say whether it did."""
         launch = transpose_launch(self.machine, source, target)
         if launch is not None:
             self.add(Step(lambda _: launch, [source], [target]), [target])

@@ -81,8 +81,9 @@ def write_formula(stores: Mapping[View, Term], axes: Sequence[int | None]) -> tu
     sizes: dict[Dim, int] = {}
     instructions: dict[Instruction, int] = {}
     numbers: dict[Term, int] = {}
+    tables: dict[str, dict[Any, int]] = {"load": views, "size": sizes}
     for term in in_order(stores.values()):
-        table: dict[Any, int] | None = {"load": views, "size": sizes}.get(term.op)  # type: ignore[assignment]
+        table = tables.get(term.op)
         index = 0 if table is None else table.setdefault(term.payload, len(table))
         instruction = Instruction(term.op, term.dtype, tuple(numbers[x] for x in term.arguments), index)
         numbers[term] = instructions.setdefault(instruction, len(instructions))
@@ -90,10 +91,11 @@ def write_formula(stores: Mapping[View, Term], axes: Sequence[int | None]) -> tu
         Instruction("store", view.dtype, (numbers[term],), views.setdefault(view, len(views)))
         for view, term in stores.items()
     ]
-    operands, arguments = [], {"sizes": list(sizes)}
+    operands = []
+    arguments: dict[str, Any] = {"sizes": list(sizes)}
     for view, index in views.items():
         *outer, inner = strides = [0 if axis is None else view.strides[axis] for axis in axes]
         along_vector: Any = "fixed" if inner == 0 else "dense" if inner == 1 else "strided"
         operands.append(Operand(view.dtype, along_vector, tuple(stride != 0 for stride in outer)))
-        arguments.update({f"operand{index}": view, f"strides{index}": strides})  # type: ignore[dict-item]
+        arguments.update({f"operand{index}": view, f"strides{index}": strides})
     return Formula(tuple(operands), (*instructions, *written)), arguments

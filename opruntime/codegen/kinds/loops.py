@@ -5,8 +5,9 @@ reduction's result, as LayerNorm and Softmax do, sweeps the reduced axes several
 """
 
 import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +63,8 @@ class Loops(Kernel):
 
 
 class _Emitter:
+    """Writes one task. Each phase evaluates what the earlier sweeps made known, and then sweeps once more."""
+
     def __init__(self, k: Task, kernel: Loops) -> None:
         self.k, self.kernel, self.steps = k, kernel, kernel.formula.instructions
         self.evaluator = Evaluator(k, kernel.formula, kernel.lanes)
@@ -76,6 +79,7 @@ class _Emitter:
             self.phase.append(reduces + max((self.phase[i] for i in step.arguments), default=0))
 
     def _moves(self, step: Instruction) -> bool:
+        """Whether it is a load or store whose address changes within a sweep."""
         if step.op not in ("load", "store"):
             return False
         operand = self.kernel.formula.operands[step.number]
@@ -115,7 +119,7 @@ class _Emitter:
         column: Expr,
         mask: Expr | None,
     ) -> dict[int, Expr]:
-        """One pass over the reduced axes, which gives the reductions' values."""
+        """One pass over the reduced axes, which gives the reductions' values and adds to `spilled`."""
         k, kernel, lanes = self.k, self.kernel, self.kernel.lanes
         totals = {index: _Total(k, self.steps[index], lanes) for index in reductions}
         earlier = dict(spilled)
@@ -135,16 +139,7 @@ class _Emitter:
                     (place + column).store(values[index])
                     spilled[index] = place
 
-        @contextlib.contextmanager
-        def runs(low: Any, high: Expr, step: int) -> Any:
-            if not any(self.steps[index].op == "sum" for index in reductions):
-                yield low, high
-                return
-            with k.loop(low, high, step * _RUN) as first:
-                yield first, k.at_most(first + step * _RUN, high)
-                for total in totals.values():
-                    total.end_run()
-
+        runs = functools.partial(_runs, k, list(totals.values()))
         sizes = self.shape[kernel.kept_rank : -1]
         if kernel.across_lanes:
             with k.nest(sizes) as coordinates, runs(*self.columns, lanes) as (low, high):
@@ -166,7 +161,9 @@ class _Total:
         self.saw_nan = k.variable(k.constant(False, BOOL, lanes))
 
     def _combine(self, a: Expr, b: Expr) -> Expr:
-        return a + b if self.op == "sum" else self.k.at_least(a, b) if self.op == "largest" else self.k.at_most(a, b)
+        if self.op == "sum":
+            return a + b
+        return self.k.at_least(a, b) if self.op == "largest" else self.k.at_most(a, b)
 
     def take(self, term: Expr, mask: Expr | None) -> None:
         term = term if mask is None else self.k.select(mask, term, self.neutral)
@@ -182,3 +179,15 @@ class _Total:
         if across_lanes:
             value, saw_nan = value.fold(self._combine), saw_nan.any()
         return self.k.select(saw_nan, math.nan, value).splat(self.lanes)
+
+
+@contextlib.contextmanager
+def _runs(k: Task, totals: Sequence[_Total], low: Expr | int, high: Expr, step: int) -> Iterator[tuple[Any, Expr]]:
+    """The range in runs of `_RUN` steps if any of the totals is a sum, and otherwise whole."""
+    if not any(total.op == "sum" for total in totals):
+        yield low, high
+        return
+    with k.loop(low, high, step * _RUN) as first:
+        yield first, k.at_most(first + step * _RUN, high)
+        for total in totals:
+            total.end_run()

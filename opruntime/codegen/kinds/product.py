@@ -44,6 +44,9 @@ class Product(Kernel):
             self._block(k, batch, major, minor)
 
     def _block(self, k: Task, batch: Expr, major: Expr, minor: Expr) -> None:
+        """A block of rows times a group of b's panels. The loops, from the outside in, are over chunks of taps, chunks
+        of the depth, panels and tiles of rows, so that each chunk of a panel is read from memory once for the block.
+        """
         tile, size = self.tile, k.size
         rows_major = size("rows_major").differs(0)
         first_row, last_row = k.share(size("rows"), size("block"), k.select(rows_major, major, minor))
@@ -62,11 +65,11 @@ class Product(Kernel):
             self._list_rows(k, table, a, first_row, last_row, tap, tap + tap_count)
             with k.loop(0, depth, size("depth_chunk")) as start, k.loop(first_panel, last_panel) as panel:
                 length = k.at_most(depth - start, size("depth_chunk"))
-                is_first, is_last = (
-                    (tap | start).equals(0),
-                    (tap + tap_count).equals(taps) & (start + length).equals(depth),
-                )
+                is_first = (tap | start).equals(0)
+                is_last = (tap + tap_count).equals(taps) & (start + length).equals(depth)
                 chunk = b + (panel * panel_size + (tap * depth + start) * tile.b_step)
+                # Each tile prefetches its share of the chunk of b that follows: the next panel's or, after the group's
+                # last panel, the next chunk of its first, or else the start of the next group.
                 after = k.select(is_last, 0, (first_panel - panel) * panel_size) + tap_count * length * tile.width
                 following = chunk + k.select(panel + 1 < last_panel, panel_size, after)
                 ahead_span = tap_count * length * size("prefetch_step")
@@ -78,9 +81,9 @@ class Product(Kernel):
                         self._prefetch(k, evaluator, results, row, count, panel * tile.width)
                     k.call(
                         size("tile"),
-                        *(count, sums, k.select(is_first, 0, sums.address)),
-                        *(table + (row - first_row), size("block"), tap_count, start * a_step, a_step, length),
-                        *(chunk, ahead.value, size("prefetch_step")),
+                        *(count, sums, k.select(is_first, 0, sums.address)),  # the sums, and what they start from
+                        *(table + (row - first_row), size("block"), tap_count, start * a_step, a_step, length),  # a
+                        *(chunk, ahead.value, size("prefetch_step")),  # b, and what to prefetch
                     )
                     ahead.value += ahead_span
                     with k.when(is_last):
@@ -112,6 +115,7 @@ class Product(Kernel):
     def _prefetch(
         self, k: Task, evaluator: Evaluator, start: list[Pointer], first: Expr, count: Expr, column: Expr
     ) -> None:
+        """Fetch the formula's operands for a tile while its sums are being made."""
         with k.loop(first, first + count) as row:
             rows = self._result_rows(k, evaluator, start, row)
             for offset in range(0, self.tile.width, CACHE_LINE // self.tile.dtype.itemsize):
@@ -120,6 +124,7 @@ class Product(Kernel):
     def _finish(
         self, k: Task, evaluator: Evaluator, start: list[Pointer], sums: Pointer, first: Expr, count: Expr, column: Expr
     ) -> None:
+        """Apply the formula to a tile's finished sums."""
         lanes, width = self.tile.lanes, self.tile.width
         columns = k.at_most(k.size("columns") - column, width)
         with k.loop(0, count) as row:

@@ -1,8 +1,9 @@
-"""Conv, ConvTranspose and the two gradients. Inside, images are (batch, spatial..., contiguous channels)."""
+"""Conv, and the pieces of it that its adjoint, its weight gradient and its 8-bit forms use too.
+
+Inside, images are (batch, spatial..., contiguous channels).
+"""
 
 import dataclasses
-import itertools
-import math
 from collections.abc import Sequence
 
 from opruntime.codegen.kinds.tile import Tile
@@ -15,7 +16,7 @@ from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import pad_with
 from opruntime.lowering.state import Lowering
 from opruntime.lowering.stencils import channels_last, in_order, slide
-from opruntime.lowering.terms import Pending, Term, apply, load
+from opruntime.lowering.terms import Term, apply, load
 from opruntime.lowering.views import View
 from opruntime.ops.windows.convolution import layer
 
@@ -44,7 +45,10 @@ def _require_fit(r: Lowering, x: View, w: View, windows: Sequence[Window], batch
 
 
 def convolve(r: Lowering, x: View, w: View, bias: View | None, windows: Sequence[Window], target: View) -> None:
-    """w is (groups, taps..., inputs in a group, outputs in a group)."""
+    """By stencil if it is depthwise, in Winograd's form where that pays, and otherwise by the direct sum.
+
+    w is (groups, taps..., inputs in a group, outputs in a group).
+    """
     groups, *sizes, inputs, outputs = w.dims
     _require_fit(r, x, w, windows, target.dims[0])
     r.require_same([groups * outputs], target.dims[-1:])
@@ -82,10 +86,10 @@ def convolve_on_tile(
     groups, inputs, counts, last = w.dims[0], w.dims[-2], target.dims[2:-1], windows[-1]
     joins_taps = groups == 1 and last.dilation == 1 and last.size != 1 and dims.below(inputs, _FEW_CHANNELS)
     if joins_taps:
-        x, (last,) = _padded(r, x, [last], padding)
+        x, (last,) = with_padding(r, x, [last], padding)
         windows = [*windows[:-1], last]
     x = r.contiguous_last(x).split(x.rank - 1, groups, inputs)
-    a, packed = _taps(x, windows, counts), pack(r, w, 1, tile) if tile else pack_for_rows(r, w, 1)
+    a, packed = window_cells(x, windows, counts), pack(r, w, 1, tile) if tile else pack_for_rows(r, w, 1)
     if joins_taps:  # neighbouring pixels are contiguous, so the last axis's taps and the channels are one run
         depth = last.size * inputs
         a = a.restride([*a.dims[:-2], 1, depth], [*a.strides[:-2], 0, 1])
@@ -94,10 +98,11 @@ def convolve_on_tile(
         packed = dataclasses.replace(packed, view=view)
     windows = [dataclasses.replace(window, count=count) for window, count in zip(windows, counts)]
     inside = all(window.begin == 0 and dims.at_least(0, window.reach) for window in windows)
+    # Where no tap falls in the padding, the kernel needs no windows to test them against.
     multiply(r, a, packed, target, () if inside else windows, term, padding)
 
 
-def _taps(x: View, windows: Sequence[Window], counts: Sequence[Dim]) -> View:
+def window_cells(x: View, windows: Sequence[Window], counts: Sequence[Dim]) -> View:
     """(batch, spatial..., groups, channels) as (groups, batch, positions..., taps..., channels), padding included."""
     batch, *spatial, group, channel = x.strides
     return x.restride(
@@ -112,7 +117,7 @@ def _taps(x: View, windows: Sequence[Window], counts: Sequence[Dim]) -> View:
     )
 
 
-def _padded(r: Lowering, x: View, windows: Sequence[Window], padding: View | int = 0) -> tuple[View, list[Window]]:
+def with_padding(r: Lowering, x: View, windows: Sequence[Window], padding: View | int = 0) -> tuple[View, list[Window]]:
     """x, dense, with the padding in place that these windows read on its last spatial axes."""
 
     def needed(amount: Dim, enough: Dim) -> Dim:
@@ -137,7 +142,7 @@ def grouped_weights(r: Lowering, w: View, groups: int) -> View:
     return w.split(0, groups, w.dims[0] // groups).permute([0, *range(3, w.rank + 1), 2, 1])
 
 
-def _bias(r: Lowering, node: Node) -> View | None:
+def bias_of(r: Lowering, node: Node) -> View | None:
     bias = node.input(2)
     return None if bias is None else r.contiguous_last(r.view(bias))
 
@@ -148,79 +153,5 @@ def _conv(r: Lowering, node: Node) -> View:
     windows, shape = layer(x.dims, w.dims, None, node.attrs)
     r.require_same(shape, node.output.dims)
     target, weights = new_image(r, node), grouped_weights(r, r.view(w), node.attrs["group"])
-    convolve(r, image(r, node, x), weights, _bias(r, node), windows, target)
+    convolve(r, image(r, node, x), weights, bias_of(r, node), windows, target)
     return in_order(target, node.attrs["order"], x.rank)
-
-
-@lowers("ConvTranspose")
-def _conv_transpose(r: Lowering, node: Node) -> View:
-    x, w = node.operands[:2]
-    return _adjoint(r, node, layer(x.dims, w.dims, None, node.attrs, transposed=True)[0], _bias(r, node))
-
-
-@lowers("ConvInputGradient", data_inputs=2)
-def _input_gradient(r: Lowering, node: Node) -> View:
-    return _adjoint(r, node, layer(node.output.dims, node.operands[1].dims, None, node.attrs)[0], None)
-
-
-def _adjoint(r: Lowering, node: Node, windows: Sequence[Window], bias: View | None) -> View:
-    """The outputs that are a stride apart use the same taps, so each such phase is an ordinary convolution."""
-    dy, target = r.contiguous_last(image(r, node, node.operands[0])), new_image(r, node)
-    w = grouped_weights(r, r.view(node.operands[1]), node.attrs["group"]).move_axis(-1, -2)
-    r.require_same(dy.dims[1:-1], [window.count for window in windows])
-    r.require_same(target.dims[1:-1], [window.length for window in windows])
-    r.require(all(isinstance(window.begin, int) and isinstance(window.size, int) for window in windows))
-    r.require(math.prod(window.stride for window in windows) <= 256)
-    phases = [[p for p in range(window.stride) if not dims.at_least(p, window.length)] for window in windows]
-    for offsets in itertools.product(*phases):
-        part, weights, plain = target, w, []
-        for axis, (window, offset) in enumerate(zip(windows, offsets), 1):
-            count = dims.ceil_divide(window.length - offset, window.stride)
-            r.require(r.bets.at_least(count, 1))
-            part = part.slice(axis, offset, count, window.stride)
-            shift, common = offset + window.begin, math.gcd(window.stride, window.dilation)
-            taps = [j for j in range(window.size) if (shift - j * window.dilation) % window.stride == 0]
-            if taps:
-                weights = weights.slice(axis, taps[-1], len(taps), -window.stride // common)
-                begin = (taps[-1] * window.dilation - shift) // window.stride
-                end = count + (len(taps) - 1) * window.dilation // common - begin - window.count
-                end = end if isinstance(end, int) else window.span + window.begin + window.stride
-                plain.append(Window(window.count, len(taps), 1, window.dilation // common, begin, end, count))
-        if len(plain) == len(windows):
-            convolve(r, dy, weights, bias, plain, part)
-        elif bias is None:
-            r.fill(part, 0)
-        else:
-            r.copy(r.stretch(bias, part.dims), part)
-    return in_order(target, node.attrs["order"], target.rank)
-
-
-@lowers("ConvWeightGradient", data_inputs=2)
-def _weight_gradient(r: Lowering, node: Node) -> View:
-    sizes, groups = node.output.dims, node.attrs["group"]
-    windows, shape = layer(node.operands[0].dims, sizes, None, node.attrs)
-    r.require_same(shape, node.operands[1].dims)
-    x, dy = (r.contiguous_last(image(r, node, value)) for value in node.operands[:2])
-    rank, inputs, outputs = len(windows), sizes[1], sizes[0] // groups
-    r.require_same([x.dims[-1], dy.dims[-1]], [groups * inputs, groups * outputs])
-    r.require_same(sizes[2:], [window.size for window in windows])
-    x, inside = _padded(r, x, windows)
-    cells = _taps(x.split(x.rank - 1, groups, inputs), inside, dy.dims[1:-1])
-    cells = cells.restride([groups, *dy.dims[:-1], *sizes[2:], inputs], cells.strides)
-    pixels, taps = range(1, rank + 2), range(rank + 2, 2 * rank + 2)
-    dy = dy.split(dy.rank - 1, groups, outputs).move_axis(-2, 0)
-    if inputs == outputs == 1 and groups != 1:  # depthwise: a sum of products, one channel to a lane
-        cells = cells.permute([*taps, *pixels, 0])
-        products = apply("multiply", load(cells), load(r.stretch(dy.permute([*pixels, 0]), cells.dims)))
-        sums = r.allocate(x.dtype, [*sizes[2:], *[1] * len(pixels), groups])
-        r.reduce("sum", Pending(products, cells.dims), range(rank, 2 * rank + 1), sums)
-        return sums.permute([2 * rank + 1, rank, *range(rank)])
-    if all(size == 1 for size in sizes[2:]):  # with the outputs as rows, the result is in ONNX's layout as it is
-        result = r.allocate(x.dtype, sizes)
-        target = result.split(0, groups, outputs).permute(range(3))
-        multiply(r, dy.move_axis(-1, 1), pack(r, cells.permute([0, *pixels, cells.rank - 1]), 1), target)
-        return result
-    result = r.allocate(x.dtype, sizes, [*range(1, rank + 2), 0])
-    a = cells.permute([0, *taps, cells.rank - 1, *pixels])
-    multiply(r, a, pack(r, dy, 1), grouped_weights(r, result, groups))
-    return result
