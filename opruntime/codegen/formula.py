@@ -18,10 +18,12 @@ from opruntime.codegen import functions
 from opruntime.codegen.kernel import Task
 from opruntime.codegen.language import I64, Expr, Pointer
 
+Access = Literal["fixed", "dense", "strided"]
+
 
 class Operand(NamedTuple):
     dtype: np.dtype
-    along_vector: Literal["fixed", "dense", "strided"]
+    along_vector: Access
     moves: tuple[bool, ...]
     """For each axis before the last, whether the operand's stride is other than zero."""
 

@@ -1,10 +1,8 @@
 """Launches for the steps that are nothing but a formula, or a transposing copy."""
 
-from typing import Any
-
 from opruntime.codegen.kernel import share_evenly
 from opruntime.codegen.kinds.loops import Loops
-from opruntime.codegen.kinds.transpose import Transpose
+from opruntime.codegen.kinds.transpose import Tight, Transpose
 from opruntime.codegen.machine import Machine
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
@@ -53,7 +51,7 @@ def transpose_launch(machine: Machine, source: View, target: View) -> Launch | N
     for name, view in (("source", source), ("target", target)):
         arguments[f"{name}_strides"] = [view.strides[axes[position]] for position in order]
     strips = dims.product(outer) * dims.ceil_divide(written, most(written))
-    tight: Any = "neither"
+    tight: Tight = "neither"
     if read in range(_MOST_INTERLEAVED + 1) and target.strides[axes[order[-2]]] == read == most(read):
         tight = "target"
     elif written in range(_MOST_INTERLEAVED + 1) and source.strides[axes[-1]] == written == most(written):

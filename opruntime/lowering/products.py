@@ -8,7 +8,7 @@ from opruntime.codegen.kernel import share_evenly
 from opruntime.codegen.kinds.narrow_tile import narrow_tile
 from opruntime.codegen.kinds.product import Product
 from opruntime.codegen.kinds.tile import Tile, choose_tile
-from opruntime.codegen.kinds.transpose import Pack
+from opruntime.codegen.kinds.transpose import Contiguous, Pack
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
@@ -70,7 +70,7 @@ def _pack_launch(r: Lowering, source: View, target: View, panel_axis: int, colum
     sizes, axes = merge_axes(source.dims, [source, target], range(panel_axis + 1, source.rank - 1))
     if not axes:
         sizes, axes = [1], [source.rank - 2]
-    contiguous: Any = "columns" if source.strides[-1] == 1 or columns == 1 else "neither"
+    contiguous: Contiguous = "columns" if source.strides[-1] == 1 or columns == 1 else "neither"
     for position, axis in enumerate(axes):  # failing the columns, a contiguous axis goes innermost
         if contiguous == "neither" and source.strides[axis] == 1:
             contiguous = "inner"

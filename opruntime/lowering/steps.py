@@ -194,7 +194,9 @@ class FormulaStep(Step):
                 return False  # it reads what this step writes at another position
         if term.op not in REDUCTIONS:
             return True
-        reduced = {axis for axis in self._axes if mapped[target].strides[axis] == 0}  # type: ignore[union-attr]
+        stored = mapped[target]
+        assert stored is not None
+        reduced = {axis for axis in self._axes if stored.strides[axis] == 0}
         return self.may_reduce and self.reduced in (frozenset(), reduced)
 
 

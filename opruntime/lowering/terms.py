@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.formula import Formula, Instruction, Operand
+from opruntime.codegen.formula import Access, Formula, Instruction, Operand
 from opruntime.ir.dims import Dim
 from opruntime.ir.types import BOOL
 from opruntime.lowering.views import View
@@ -95,7 +95,7 @@ def write_formula(stores: Mapping[View, Term], axes: Sequence[int | None]) -> tu
     arguments: dict[str, Any] = {"sizes": list(sizes)}
     for view, index in views.items():
         *outer, inner = strides = [0 if axis is None else view.strides[axis] for axis in axes]
-        along_vector: Any = "fixed" if inner == 0 else "dense" if inner == 1 else "strided"
+        along_vector: Access = "fixed" if inner == 0 else "dense" if inner == 1 else "strided"
         operands.append(Operand(view.dtype, along_vector, tuple(stride != 0 for stride in outer)))
         arguments.update({f"operand{index}": view, f"strides{index}": strides})
     return Formula(tuple(operands), (*instructions, *written)), arguments

@@ -13,12 +13,14 @@ import numpy as np
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
 
+_ORDINARY_SIZE = 1009
+
 
 def magnitude(size: Dim) -> int:
     """A number that orders strides as they are ordered for ordinary sizes."""
     if isinstance(size, int):
         return abs(size)
-    return abs(dims.evaluate(size, dict.fromkeys(dims.symbols(size), 1009)))
+    return abs(dims.evaluate(size, dict.fromkeys(dims.symbols(size), _ORDINARY_SIZE)))
 
 
 @dataclass(eq=False)

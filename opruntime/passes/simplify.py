@@ -11,7 +11,7 @@ import numpy as np
 
 from opruntime import limits
 from opruntime.errors import Error
-from opruntime.ir import Builder, Node, TensorType, Value, dims, proofs
+from opruntime.ir import Builder, Node, Value, dims, proofs
 from opruntime.ir.builder import KERNEL_FAULTS
 from opruntime.ir.inference import SMALL
 from opruntime.ir.registry import as_tuple, keywords
@@ -91,7 +91,7 @@ class Simplifier:
         sizes = [_bytes(value) for value in node.outputs]
         if None in sizes:
             return False
-        growth = sum(sizes) - max((_bytes(value) for value in node.operands), default=0)  # type: ignore[arg-type,operator,type-var]
+        growth = sum(size or 0 for size in sizes) - max((_bytes(value) or 0 for value in node.operands), default=0)
         if growth > self._allowance:
             return False
         self._allowance -= max(growth, 0)
@@ -106,16 +106,19 @@ def _keeps_shapes(node: Node, results: Sequence[Value]) -> bool:
 
 
 def _bytes(value: Value) -> int | None:
-    if not isinstance(value.type, TensorType) or not value.has_rank or not all(isinstance(n, int) for n in value.dims):
+    """None unless it is a tensor whose sizes are all numbers."""
+    if not value.has_rank:
         return None
-    return math.prod(value.dims) * value.dtype.itemsize  # type: ignore[arg-type,return-value]
+    fixed = [size for size in value.dims if isinstance(size, int)]
+    return math.prod(fixed) * value.dtype.itemsize if len(fixed) == value.rank else None
 
 
 def _input_key(value: Value | None) -> Hashable:
     """Small constants are the same if their bytes are."""
     if value is None or not value.is_constant or (_bytes(value) or 0) > 8 * SMALL or value.dtype.hasobject:
         return value
-    return value.type, value.contents.tobytes()  # type: ignore[union-attr]
+    assert value.contents is not None
+    return value.type, value.contents.tobytes()
 
 
 def _attribute_key(value: Any) -> Hashable:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import signal
 import threading
-from collections.abc import Callable, Iterator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np

@@ -9,6 +9,9 @@ import numpy as np
 from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.language import I64, Expr, Pointer
 
+Tight = Literal["source", "target", "neither"]
+Contiguous = Literal["columns", "inner", "neither"]
+
 
 def transposed(vectors: Sequence[Expr]) -> list[Expr]:
     """A square block's columns, by interleaving its halves once for each bit of the index."""
@@ -92,7 +95,7 @@ class Transpose(Kernel):
     dtype: np.dtype
     outer_rank: int
     most: tuple[int, int]
-    tight: Literal["source", "target", "neither"] = "neither"
+    tight: Tight = "neither"
     """A side whose short rows have no gaps between them, like a picture's three channels, moves as whole vectors."""
 
     def emit(self, k: Task) -> None:
@@ -127,7 +130,7 @@ class Pack(Kernel):
     width: int
     outer_rank: int
     panel_axis: int
-    contiguous: Literal["columns", "inner", "neither"]
+    contiguous: Contiguous
 
     def emit(self, k: Task) -> None:
         lanes, rank = k.machine.lanes(self.dtype), self.outer_rank + 1

@@ -54,7 +54,8 @@ def _constant_of_shape(r: Lowering, node: Node) -> View:
 
 
 def _ranges(node: Node) -> list[tuple[Dim, Dim, int]] | None:
-    ranges = slice_ranges(*(node.input(position) for position in range(5)))  # type: ignore[arg-type]
+    x, starts, ends = node.operands[:3]
+    ranges = slice_ranges(x, starts, ends, node.input(3), node.input(4))
     return ranges if ranges is not None and all(isinstance(step, int) for _, _, step in ranges) else None
 
 

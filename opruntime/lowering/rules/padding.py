@@ -3,6 +3,7 @@
 from typing import Any
 
 from opruntime.codegen.kinds.axis_maps import Padding, Unpadding
+from opruntime.codegen.kinds.remap import Combine
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
 from opruntime.lowering.registry import lowers
@@ -40,7 +41,7 @@ def _require_cells_to_copy(r: Lowering, axis: Padding) -> None:
         r.require(r.bets.at_least(axis.length + dims.minimum(axis.begin, 0) + dims.minimum(axis.end, 0), 1))
 
 
-def _remapped(r: Lowering, node: Node, combine: Any, maps: list[Padding], fill: Any = 0) -> View:
+def _remapped(r: Lowering, node: Node, combine: Combine, maps: list[Padding], fill: Any = 0) -> View:
     for axis in maps:
         _require_cells_to_copy(r, axis)
     r.require_same([axis.lengths[1] for axis in maps], node.output.dims)

@@ -5,7 +5,7 @@ when a node that cannot carry a layout asks for it. An old Transpose of an image
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -155,7 +155,9 @@ class _Conversion:
         carrier.adapt(self._b, inputs, attrs, perm)
         self._emit(node, inputs, attrs, dict.fromkeys(carrier.outputs, without(perm, carrier.dropped)))
 
-    def _emit(self, node: Node, inputs: Sequence[Value | None], attrs: Any, perms: dict[int, Permutation]) -> None:
+    def _emit(
+        self, node: Node, inputs: Sequence[Value | None], attrs: Mapping[str, Any], perms: dict[int, Permutation]
+    ) -> None:
         outputs = self._b.add_node(node.op, inputs, attrs, len(node.outputs))
         for position, (old, new) in enumerate(zip(node.outputs, outputs)):
             self._forms[old] = {perms.get(position, _identity(old)): new}
@@ -267,7 +269,7 @@ class _Conversion:
         self._forms[node.output] = {_identity(node.output): self._b.Reshape(sums, shape.const, allowzero=1)}
         return True
 
-    _SPECIAL: ClassVar[dict[str, Any]] = {
+    _SPECIAL: ClassVar[dict[str, Callable[["_Conversion", Node], bool]]] = {
         "Transpose": _transpose,
         "Shape": _shape,
         "Size": _shape,
