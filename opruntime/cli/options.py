@@ -96,7 +96,7 @@ def _split_input(graph: Graph, text: str) -> tuple[str | None, Path]:
 
 def get_feeds(graph: Graph, inputs: Sequence[str] | None, dims: Sequence[str] | None, seed: int) -> dict[str, Any]:
     """The feeds in the given files or, with none, made-up ones, which are then listed."""
-    from opruntime.runtime.numpy_step import describe
+    from opruntime.runtime.feeds import describe
     from opruntime.tools import example_inputs, sizes, tensor_files
 
     if inputs:

@@ -33,7 +33,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a model, and summarise or save its outputs."""
-    from opruntime.runtime.numpy_step import describe
+    from opruntime.runtime.feeds import describe
     from opruntime.tools import tensor_files
 
     graph = options.load_graph(model, init, shapes)

@@ -110,3 +110,10 @@ def check_shared_sizes(inputs: Sequence[Value], arrays: Sequence[Any], pairs: Se
                 f"axis {axis} of {inputs[position].name!r} and axis {other_axis} of {inputs[other].name!r} must have "
                 f"the same size, but their shapes are {list(arrays[position].shape)} and {list(arrays[other].shape)}"
             )
+
+
+def describe(data: Any) -> str:
+    """A run-time value's type and shape, for messages."""
+    if isinstance(data, np.ndarray):
+        return f"{'string' if data.dtype == STRING else data.dtype.name}{list(data.shape)}"
+    return f"a sequence of {len(data)}" if isinstance(data, list) else type(data).__name__

@@ -13,8 +13,8 @@ from opruntime.ir.builder import KERNEL_FAULTS
 from opruntime.ir.dims import Atom
 from opruntime.ir.inference import SMALL
 from opruntime.ir.registry import keywords
-from opruntime.ir.types import STRING
 from opruntime.runtime.context import Timing, Watch
+from opruntime.runtime.feeds import describe
 from opruntime.runtime.sizes import Checkpoint, PerSizes, Sizes, symbols_in
 
 _MOST_REMEMBERED_BYTES = 1 << 20
@@ -136,9 +136,3 @@ def _explain(node: Node, arrays: Sequence[Any], error: Exception) -> Error:
         except KERNEL_FAULTS as objection:
             reason = objection if isinstance(objection, Error) else reason
     return node.error(reason, map(describe, arrays))
-
-
-def describe(data: Any) -> str:
-    if isinstance(data, np.ndarray):
-        return f"{'string' if data.dtype == STRING else data.dtype.name}{list(data.shape)}"
-    return f"a sequence of {len(data)}" if isinstance(data, list) else type(data).__name__
