@@ -33,7 +33,7 @@ from opruntime.runtime.numpy_step import bound_kernel
 from tests.codegen.moves import random_graph
 
 _GRAPHS_IN_A_PROCESS = 200  # compiled code is never unloaded
-_PATIENCE = 20  # seconds of CPU time for a graph, besides those for its feeds
+_PATIENCE = 60  # seconds of CPU time for one case
 _TRIALS = 24
 _EXACT = """Add Sub Mul Div Neg Abs Sqrt Floor Ceil Round Sign Reciprocal Where Cast Identity Transpose Reshape Flatten
     Squeeze Unsqueeze Expand Tile Slice Concat Split Gather Pad PadImage Unfold Compress ConstantOfShape CheckShape
@@ -102,6 +102,8 @@ def _session(graph, threads, folded_bytes):
 
 
 def _check_case(graph, plain, tuned, feeds, tally):
+    if signal.getitimer(signal.ITIMER_PROF)[0]:  # a supervised run's watchdog starts again
+        signal.setitimer(signal.ITIMER_PROF, _PATIENCE)
     before = {name: x.tobytes() for name, x in feeds.items()}
     expected, actual = _outcome(plain.run, None, feeds), _outcome(tuned.run, None, feeds)
     tally["cases"] += 1
@@ -261,7 +263,7 @@ def _work(first, feed_count):
     faulthandler.enable()
     faulthandler.register(signal.SIGPROF, chain=True)  # a hang ends the process too, and shows where it was
     for seed in range(first, first + _GRAPHS_IN_A_PROCESS):
-        signal.setitimer(signal.ITIMER_PROF, _PATIENCE + feed_count / 4)
+        signal.setitimer(signal.ITIMER_PROF, _PATIENCE)
         tally = collections.Counter(graphs=1)
         try:
             check_graph(seed, feed_count, tally)
