@@ -3,7 +3,9 @@
 import ctypes
 import functools
 import hashlib
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from opruntime.codegen import disk_cache
@@ -11,9 +13,9 @@ from opruntime.codegen.kernel import Routine, Slot, Task
 from opruntime.codegen.lock import planning_lock
 from opruntime.codegen.machine import Machine
 
-_PIPELINE = 1  # part of the cache's key: raise it when `compile_object` changes
+# A routine's code follows from its fields and this package's source, so a cached one need not even be written out.
+_GENERATOR = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
 _loaded: dict[tuple[Routine, Machine], "Compiled"] = {}
-_addresses: dict[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,8 @@ class Compiled:
 
 def load(routine: Routine, machine: Machine) -> Compiled:
     if (routine, machine) not in _loaded:
-        function = routine.function(machine)
         with planning_lock:
-            address = _address(function.source("routine"), machine)
-        if isinstance(function, Task):
-            _loaded[routine, machine] = Compiled(address, tuple(function.slots), function.may_fault)
-        else:
-            _loaded[routine, machine] = Compiled(address)
+            _loaded[routine, machine] = _loaded.get((routine, machine)) or _link(routine, machine)
     return _loaded[routine, machine]
 
 
@@ -54,21 +51,24 @@ def compile_object(source: str, machine: Machine, assembly: bool = False) -> Any
     return target.emit_assembly(module) if assembly else target.emit_object(module)
 
 
-def _address(source: str, machine: Machine) -> int:
+def _link(routine: Routine, machine: Machine) -> Compiled:
+    """A cache entry is a line of JSON with the routine's interface, then its object code."""
     from llvmlite import __version__, binding
 
-    identity = (_PIPELINE, __version__, machine.triple, machine.cpu, sorted(machine.features), source)
+    identity = (_GENERATOR, __version__, machine.triple, machine.cpu, sorted(machine.features), routine)
     name = "k" + hashlib.sha256(repr(identity).encode()).hexdigest()
-    if name not in _addresses:
-        code = disk_cache.read(name)
-        if code is None:
-            code = compile_object(source.replace("@routine(", f"@{name}(", 1), machine)
-            disk_cache.write(name, code)
-        engine = _engine()
-        engine.add_object_file(binding.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        _addresses[name] = engine.get_function_address(name)
-    return _addresses[name]
+    entry = disk_cache.read(name)
+    if entry is None:
+        function = routine.function(machine)
+        interface = (list(function.slots), function.may_fault) if isinstance(function, Task) else ([], False)
+        entry = json.dumps(interface).encode() + b"\n" + compile_object(function.source(name), machine)
+        disk_cache.write(name, entry)
+    header, _, code = entry.partition(b"\n")
+    slots, may_fault = json.loads(header)
+    engine = _engine()
+    engine.add_object_file(binding.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return Compiled(engine.get_function_address(name), tuple(Slot(*slot) for slot in slots), may_fault)
 
 
 @functools.cache

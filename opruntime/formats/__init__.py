@@ -15,11 +15,12 @@ from opruntime.formats.onnx.exporter import export_model
 from opruntime.formats.onnx.importer import import_model
 from opruntime.formats.onnx.reading import read_model
 from opruntime.formats.onnx.saving import save_model
-from opruntime.ir import Graph
+from opruntime.ir import Graph, collector
 
 __all__ = ["load", "save", "to_onnx"]
 
 
+@collector.paused()
 def load(
     model: FilePath | Bytes | Message,
     init: FilePath | Bytes | Message | None = None,

@@ -54,10 +54,13 @@ def zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
     return array
 
 
-def permanent(size: int) -> np.ndarray:
-    """Aligned bytes that go back to the system when dropped."""
+def permanent(size: int, huge_pages: bool = True) -> np.ndarray:
+    """Aligned bytes that go back to the system when dropped.
+
+    Huge pages make streaming quicker, but in a virtual machine they are slow to get: do without for bytes read once.
+    """
     if size >= _SMALLEST_RECYCLED:
-        return np.frombuffer(_map(size), np.uint8)
+        return np.frombuffer(_map(size, huge_pages), np.uint8)
     spare = np.empty(size + ALIGNMENT, np.uint8)
     start = -spare.ctypes.data % ALIGNMENT
     return spare[start : start + size]
@@ -92,12 +95,12 @@ def _trim(allowance: int) -> None:
                 break
 
 
-def _map(size: int) -> mmap.mmap:
+def _map(size: int, huge_pages: bool = True) -> mmap.mmap:
     try:
         block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # private, so that a forked child gets its own
     except OSError as error:
         raise Error(f"there is no memory for {size:,} more bytes") from error
-    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if huge_pages and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         try:
             block.madvise(mmap.MADV_HUGEPAGE)
         except OSError:

@@ -6,5 +6,8 @@
 import importlib
 import pkgutil
 
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+from opruntime.ir import collector
+
+with collector.paused():
+    for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(_module.name)

@@ -14,7 +14,7 @@ import numpy as np
 
 from opruntime.codegen.lock import planning_lock
 from opruntime.errors import Error
-from opruntime.ir import Builder, Graph, Node, TensorType, Value
+from opruntime.ir import Builder, Graph, Node, TensorType, Value, collector
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import expand_node
 from opruntime.runtime import context
@@ -99,6 +99,7 @@ class Program:
             if len(plans) == count:
                 plans.append(self._tune(inputs, shapes))
 
+    @collector.paused()
     def _tune(self, inputs: Sequence[Any], examples: dict[str, tuple[int, ...]]) -> Plan | None:
         from opruntime.codegen import machine
         from opruntime.runtime.tuning import tuned_plan

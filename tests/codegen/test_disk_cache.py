@@ -29,7 +29,6 @@ def compilations(folder, monkeypatch):
         compiled = []
         monkeypatch.setattr(compiler, "compile_object", lambda *given: compiled.append(1) or compile_object(*given))
         monkeypatch.setattr(compiler, "_loaded", {})
-        monkeypatch.setattr(compiler, "_addresses", {})
         team._callable.cache_clear()
         assert_close(opruntime.Session(layer(), threads=1).run(None, {"x": rows(300)}), [layer_result(rows(300))])
         return len(compiled)

@@ -63,7 +63,7 @@ def _strip(stream: BinaryIO, size: int, message: str, lifted: dict[bytes, np.nda
 
 
 def _lift(stream: BinaryIO, size: int, lifted: dict[bytes, np.ndarray]) -> bytes:
-    key, data = os.urandom(16), memory.permanent(size)
+    key, data = os.urandom(16), memory.permanent(size, huge_pages=False)
     if stream.readinto(data) != size:  # type: ignore[attr-defined]
         raise DecodeError("the data ends early")
     data.flags.writeable = False
