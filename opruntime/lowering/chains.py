@@ -108,7 +108,7 @@ class _Schedule:
     ) -> dict[str, Any]:
         row_bytes = sizes[sum(count for _, count in self.cuts) :]
         tiles = ceil_divide(rows, self.tile_rows)
-        fitting = machine.level2_bytes // 8 // (max(sum(row_bytes), 1) * self.tile_rows)
+        fitting = machine.level2_bytes // 4 // (max(sum(row_bytes), 1) * self.tile_rows)
         wanted = ceil_divide(task_count(flops / machine.vector_bytes, threads), groups)
         block = max(min(fitting, ceil_divide(tiles, wanted)), ceil_divide(_SMALLEST_BLOCK, self.tile_rows))
         block = ceil_divide(tiles, ceil_divide(tiles, block)) * self.tile_rows

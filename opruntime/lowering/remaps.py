@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opruntime.codegen.kinds.axis_maps import AxisMap, Padding
+from opruntime.codegen.kinds.axis_maps import AxisMap, Padding, Plane
 from opruntime.codegen.kinds.remap import Combine, Remap, choose_remap
 from opruntime.codegen.machine import Machine
 from opruntime.ir import Node, dims
@@ -17,6 +17,7 @@ from opruntime.lowering.views import View
 
 MOST_TAPS = 64
 """Sources of one target along one axis. The tables grow with them, and wider windows have better algorithms."""
+_LARGEST_PLANE = 1 << 13
 
 
 def memory_order(r: Lowering, node: Node, view: View) -> Sequence[int]:
@@ -47,8 +48,20 @@ def remap(
         dims.product(each.lengths[0] for each in part) for part in (every[: moving[0]], every[moving[-1] + 1 :])
     )
     axes = every[moving[0] : moving[-1] + 1]
+    if len(axes) == 2 and inner == 1 and _is_quicker_flat(r, Plane(*axes), source, target):
+        axes = [Plane(*axes)]
     launch_remap(r, combine, r.dense(source, order), target, planes, axes, inner, neutral, divisor)
     return target
+
+
+def _is_quicker_flat(r: Lowering, plane: Plane, source: View, target: View) -> bool:
+    """Short rows seldom fill whole vectors. But a flat plane has a long table, and streams badly from memory."""
+    if any(isinstance(field, dims.Size) for axis in (plane.rows, plane.columns) for field in vars(axis).values()):
+        return False
+    in_cache = r.estimate(source.buffer.nbytes + target.buffer.nbytes) <= r.machine.level3_bytes
+    sources, targets = plane.lengths
+    few_taps = sources <= 4 * targets and not (plane.rows.overlaps or plane.columns.overlaps)
+    return in_cache and few_taps and max(sources, targets) <= _LARGEST_PLANE
 
 
 def launch_remap(

@@ -223,3 +223,33 @@ class Folding(Spreading):
 
     def within(self, elements: np.ndarray, inner: int) -> np.ndarray:
         return elements * self.size if self.interleaves else elements
+
+
+@dataclass(frozen=True)
+class Plane(AxisMap):
+    """Two neighbouring axes as one, so that vectors run on across the ends of short rows."""
+
+    rows: AxisMap
+    columns: AxisMap
+
+    @property
+    def lengths(self) -> tuple[Any, Any]:
+        (source_rows, rows), (source_columns, columns) = self.rows.lengths, self.columns.lengths
+        return source_rows * source_columns, rows * columns
+
+    @property
+    def interior(self) -> Interior:
+        return Interior(0, 0)
+
+    def links(self, start: int, stop: int, step: int) -> Links:
+        source_columns, columns = self.columns.lengths
+        down = self.rows.links(0, self.rows.lengths[1], step * source_columns)
+        across = self.columns.links(0, columns, step)
+        targets = np.add.outer(down.targets * columns, across.targets)
+        wanted = (targets >= start) & (targets < stop)
+        sources, weights = np.add.outer(down.sources, across.sources), np.outer(down.weights, across.weights)
+        return Links(targets[wanted] - start, sources[wanted], weights[wanted])
+
+    def divisors(self, start: int, stop: int) -> np.ndarray:
+        down, across = (axis.divisors(0, axis.lengths[1]) for axis in (self.rows, self.columns))
+        return np.outer(down, across).ravel()[start:stop]

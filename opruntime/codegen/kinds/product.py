@@ -163,6 +163,7 @@ class Product(Kernel):
         return {
             **self._cut(machine, groups, rows, taps, depth, columns, a_step, block, panels),
             "batches": batch // groups,
+            "prefetch_results": 0,  # in a chain they are mostly in cache
         }
 
     def _longest_chunk(self, machine: Machine, a_step: int) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 
 from opruntime.codegen.formula import ARITHMETIC
 from opruntime.codegen.kernel import Kernel, Task, ceil_divide, share_evenly
-from opruntime.codegen.kinds.axis_maps import AxisMap
+from opruntime.codegen.kinds.axis_maps import AxisMap, Plane
 from opruntime.codegen.kinds.remap_tables import ABSENT, line_tables, row_tables
 from opruntime.codegen.language import BOOL, I32, I64, Expr, Pointer, Variable
 from opruntime.codegen.machine import CACHE_LINE, Machine
@@ -104,7 +104,9 @@ def choose_remap(
     keeps_lanes = isinstance(inner, int) and inner % lanes == 0 and not last.interleaves
     whole_vectors = math.gcd(inner // lanes, vectors // 2) if keeps_lanes else 0
     height = vectors // max(whole_vectors, 1)
-    if line > _SHORT_LINE:  # long lines tend to fall on the same cache sets
+    if line > _SHORT_LINE and (
+        line % _SHORT_LINE == 0 or not isinstance(last, Plane)
+    ):  # long lines tend to fall on the same cache sets
         height = min(height, 4)
     reuses = keeps_lanes and len(axes) > 1 and last.overlaps
     return Remap(combine, dtype, height if 2 * rows > height else 1, whole_vectors, reuses)

@@ -48,7 +48,7 @@ def _hardmax(x: np.ndarray, axis: int) -> np.ndarray:
 
 def _expand_softmax(b: Builder, x: Value, *, axis: int) -> Value:
     weights = b.Exp(x - b.ReduceMax(x, [axis]))
-    return weights / b.ReduceSum(weights, [axis])
+    return weights * b.Reciprocal(b.ReduceSum(weights, [axis]))  # the sum is at least 1
 
 
 def _expand_log_softmax(b: Builder, x: Value, *, axis: int) -> Value:
