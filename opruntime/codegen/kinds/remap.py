@@ -104,9 +104,8 @@ def choose_remap(
     keeps_lanes = isinstance(inner, int) and inner % lanes == 0 and not last.interleaves
     whole_vectors = math.gcd(inner // lanes, vectors // 2) if keeps_lanes else 0
     height = vectors // max(whole_vectors, 1)
-    if line > _SHORT_LINE and (
-        line % _SHORT_LINE == 0 or not isinstance(last, Plane)
-    ):  # long lines tend to fall on the same cache sets
+    # Long lines tend to fall on the same cache sets, though a plane seldom has a round size.
+    if line > _SHORT_LINE and (line % _SHORT_LINE == 0 or not isinstance(last, Plane)):
         height = min(height, 4)
     reuses = keeps_lanes and len(axes) > 1 and last.overlaps
     return Remap(combine, dtype, height if 2 * rows > height else 1, whole_vectors, reuses)

@@ -42,6 +42,11 @@ def _few_windows_overlap(node: Node) -> bool:
 def _unfold_backward(r: Lowering, node: Node) -> View:
     dy = r.view(node.operands[0])
     axis, window = _window(r, node, node.output, node.operands[0])
+    tiles_the_axis = window.size == window.stride and window.count * window.size == window.length
+    if tiles_the_axis and 2 * r.estimate(dy.buffer.nbytes) <= r.machine.level3_bytes:  # beyond it, Remap streams
+        joined = dy.move_axis(-1, axis + 1).reshape(node.output.dims)
+        if joined is not None:
+            return joined
     taps = dy.rank - 1
     order = [each for each in dy.order if each != taps]
     target = r.allocate(dy.dtype, node.output.dims, order)
