@@ -55,7 +55,8 @@ def _link(routine: Routine, machine: Machine) -> Compiled:
     """A cache entry is a line of JSON with the routine's interface, then its object code."""
     from llvmlite import __version__, binding
 
-    identity = (_GENERATOR, __version__, machine.triple, machine.cpu, sorted(machine.features), routine)
+    whole_machine = (type(machine), vars(machine) | {"features": sorted(machine.features)})  # a set's order varies
+    identity = (_GENERATOR, __version__, whole_machine, routine)
     name = "k" + hashlib.sha256(repr(identity).encode()).hexdigest()
     entry = disk_cache.read(name)
     if entry is None:

@@ -1,5 +1,6 @@
 """Whatever is wrong with the kernel cache, it costs only time."""
 
+import dataclasses
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import opruntime
-from opruntime.codegen import compiler, disk_cache, team
+from opruntime.codegen import compiler, disk_cache, machine, team
 from tests.runtime.models import layer, layer_result, rows, run_script
 from tests.support import assert_close
 
@@ -39,6 +40,17 @@ def compilations(folder, monkeypatch):
 def test_a_warm_cache_compiles_nothing(compilations, folder):
     assert compilations() == len(list(folder.iterdir())) > 0
     assert compilations() == 0
+
+
+def test_machines_that_differ_in_any_way_share_no_entry(compilations, monkeypatch):
+    class Variant(machine.Machine):
+        pass
+
+    host = machine.current()
+    compilations()
+    for other in (Variant(**vars(host)), dataclasses.replace(host, level3_bytes=2 * host.level3_bytes)):
+        monkeypatch.setattr(machine, "current", lambda other=other: other)
+        assert compilations() > 0
 
 
 def test_damaged_entries_are_compiled_again_and_replaced(compilations, folder):
