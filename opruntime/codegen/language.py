@@ -384,6 +384,17 @@ class Function:
         otherwise()
         self.write(f"br label %{after}\n{after}:")
 
+    def switch(self, index: Expr, cases: Sequence[Callable[[], object]]) -> None:
+        """Run `cases[index]`."""
+        *labels, after = self._labels(len(cases) + 1)
+        table = " ".join(f"{index.type} {number}, label %{label}" for number, label in enumerate(labels[:-1]))
+        self.write(f"switch {index.typed}, label %{labels[-1]} [{table}]")
+        for label, case in zip(labels, cases):
+            self.write(f"{label}:")
+            case()
+            self.write(f"br label %{after}")
+        self.write(f"{after}:")
+
     @contextlib.contextmanager
     def repeat(self, condition: Callable[[], Expr]) -> Iterator[None]:
         """A while loop."""

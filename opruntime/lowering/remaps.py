@@ -1,13 +1,19 @@
-"""Launching the remap kernel, for padding, pooling and unfolding in whichever layout a tensor has."""
+"""Launching the remap kernels, for padding, pooling and unfolding in whichever layout a tensor has."""
 
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opruntime.codegen.kinds.axis_maps import AxisMap, Padding, Plane
-from opruntime.codegen.kinds.remap import Combine, Remap, choose_remap
+import numpy as np
+
+from opruntime.codegen.kinds.remap.axis_maps import AxisMap, Padding, Plane
+from opruntime.codegen.kinds.remap.combining import Combine
+from opruntime.codegen.kinds.remap.patterns import line_patterns
+from opruntime.codegen.kinds.remap.tabled import Remap, choose_remap
+from opruntime.codegen.kinds.remap.unrolled import UnrolledRemap
 from opruntime.codegen.machine import Machine
 from opruntime.ir import Node, dims
 from opruntime.kernels.geometry import to_channels_last
@@ -17,7 +23,11 @@ from opruntime.lowering.views import View
 
 MOST_TAPS = 64
 """Sources of one target along one axis. The tables grow with them, and wider windows have better algorithms."""
-_LARGEST_PLANE = 1 << 13
+SMALLEST_UNROLLED = 1 << 15
+"""Elements. Below it, a kernel for just these sizes is not worth compiling."""
+_FEWEST_UNROLLED_ROWS = 8  # threads share that kernel's work by the row
+_LONGEST_UNROLLED_LINE = 1 << 20  # it is analysed with the plan, before a run's sizes are held to the limits
+_FLAT_PLANE, _FLAT_PLANE_OF_OVERLAPS = 1024, 128  # the most elements; flat windows cannot share their partial sums
 
 
 def memory_order(r: Lowering, node: Node, view: View) -> Sequence[int]:
@@ -48,20 +58,8 @@ def remap(
         dims.product(each.lengths[0] for each in part) for part in (every[: moving[0]], every[moving[-1] + 1 :])
     )
     axes = every[moving[0] : moving[-1] + 1]
-    if len(axes) == 2 and inner == 1 and _is_quicker_flat(r, Plane(*axes), source, target):
-        axes = [Plane(*axes)]
     launch_remap(r, combine, r.dense(source, order), target, planes, axes, inner, neutral, divisor)
     return target
-
-
-def _is_quicker_flat(r: Lowering, plane: Plane, source: View, target: View) -> bool:
-    """Short rows seldom fill whole vectors. But a flat plane has a long table, and streams badly from memory."""
-    if any(isinstance(field, dims.Size) for axis in (plane.rows, plane.columns) for field in vars(axis).values()):
-        return False
-    in_cache = r.estimate(source.buffer.nbytes + target.buffer.nbytes) <= r.machine.level3_bytes
-    sources, targets = plane.lengths
-    few_taps = sources <= 4 * targets and not (plane.rows.overlaps or plane.columns.overlaps)
-    return in_cache and few_taps and max(sources, targets) <= _LARGEST_PLANE
 
 
 def launch_remap(
@@ -76,10 +74,14 @@ def launch_remap(
     divisor: int = 1,
 ) -> None:
     """In memory, source and target are dense: `planes`, then one axis for each map, then cells of `inner` elements."""
-    source_line, target_line = (length * width for length, width in zip(axes[-1].lengths, axes[-1].widths(inner)))
-    rows = planes * dims.product(axis.lengths[1] for axis in axes[:-1])
-    kernel = choose_remap(r.machine, combine, source.dtype, axes, inner, r.estimate(rows), r.estimate(source_line))
-    arguments = {
+    kernel: Remap | UnrolledRemap
+    if unrolled := _unrolled(r, combine, source.dtype, planes, axes, inner):
+        kernel, axes, arguments = unrolled
+    else:
+        rows, line = r.estimate(_rows(planes, axes)), r.estimate(_lines(axes, inner)[0])
+        kernel, arguments = choose_remap(r.machine, combine, source.dtype, axes, inner, rows, line), {}
+    source_line, target_line = _lines(axes, inner)
+    arguments |= {
         "source": source,
         "target": target,
         "source_line": source_line,
@@ -92,8 +94,48 @@ def launch_remap(
     r.launch(Launch(kernel, arguments, schedule, (planes, inner, divisor, *fields)), [target])
 
 
+def _rows(planes: dims.Dim, axes: Sequence[AxisMap]) -> dims.Dim:
+    return planes * dims.product(axis.lengths[1] for axis in axes[:-1])
+
+
+def _lines(axes: Sequence[AxisMap], inner: dims.Dim) -> list[dims.Dim]:
+    """The elements in a source line, and in a target line."""
+    return [length * width for length, width in zip(axes[-1].lengths, axes[-1].widths(inner))]
+
+
+def _unrolled(
+    r: Lowering, combine: Combine, dtype: np.dtype, planes: dims.Dim, axes: Sequence[AxisMap], inner: dims.Dim
+) -> tuple[UnrolledRemap, Sequence[AxisMap], dict[str, Any]] | None:
+    """The kernel for these very lines, with its maps and its own arguments, if their sizes are fixed and it pays."""
+    if not (isinstance(inner, int) and _is_fixed(axes[-1])):
+        return None
+    line = max(map(r.estimate, _lines(axes, inner)))
+    if line > _LONGEST_UNROLLED_LINE or r.estimate(_rows(planes, axes)) * line < SMALLEST_UNROLLED:
+        return None
+    for maps in ([Plane(*axes)], axes) if _is_quicker_flat(axes, inner) else (axes,):
+        taps = math.prod(axis.usual_taps for axis in maps[:-1])
+        has_rows = r.estimate(_rows(planes, maps)) >= _FEWEST_UNROLLED_ROWS
+        if has_rows and (found := line_patterns(maps[-1], inner, taps, r.machine.lanes(dtype))):
+            patterns, pieces = found
+            kernel = UnrolledRemap(combine, dtype, taps, patterns, is_cut=len(pieces) > 1)
+            return kernel, maps, {"pieces": r.constant(pieces), "piece_count": len(pieces)}
+    return None
+
+
+def _is_fixed(axis: AxisMap) -> bool:
+    return not any(isinstance(field, dims.Size) for field in vars(axis).values())
+
+
+def _is_quicker_flat(axes: Sequence[AxisMap], inner: int) -> bool:
+    """Short rows seldom fill whole vectors, so a small plane is better taken as one line."""
+    if len(axes) != 2 or inner != 1 or not _is_fixed(axes[0]):
+        return False
+    overlaps = any(axis.overlaps for axis in axes)
+    return max(Plane(*axes).lengths) <= (_FLAT_PLANE_OF_OVERLAPS if overlaps else _FLAT_PLANE)
+
+
 def _schedule(
-    kernel: Remap,
+    kernel: Remap | UnrolledRemap,
     kinds: Sequence[Any],
     machine: Machine,
     threads: int,

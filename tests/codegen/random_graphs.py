@@ -27,6 +27,7 @@ import opruntime
 from opruntime.codegen import compiler, kernel, language, machine
 from opruntime.ir import TensorType
 from opruntime.ir.registry import as_tuple
+from opruntime.lowering import remaps
 from opruntime.runtime import native_step, program, table, tuning
 from opruntime.runtime.context import Settings
 from opruntime.runtime.numpy_step import bound_kernel
@@ -250,6 +251,7 @@ def _generated_code(draft, tally):
         mock.patch.object(language.Function, "intrinsic", _in_host_instructions),
         mock.patch.object(kernel, "TASK_CYCLES", task_cycles),
         mock.patch.object(program, "TINY", 0),
+        mock.patch.object(remaps, "SMALLEST_UNROLLED", draft.choice([0, 0, 2**60])),
         mock.patch.object(program.Program, "_run_tuned", counted_run),
         mock.patch.object(native_step.NativeStep, "__call__", counted_step),
         mock.patch.object(table, "GUARD_BYTES", 256),

@@ -7,10 +7,13 @@ import pytest
 
 import opruntime
 from opruntime.codegen import compiler, machine
-from opruntime.codegen.kinds import remap_tables
-from opruntime.codegen.kinds.axis_maps import Padding
-from opruntime.codegen.kinds.remap import Remap
-from tests.support import assert_tiers_agree, make_graph, normal, run
+from opruntime.codegen.kinds.remap import tables
+from opruntime.codegen.kinds.remap.axis_maps import Padding, Sliding
+from opruntime.codegen.kinds.remap.patterns import line_patterns
+from opruntime.codegen.kinds.remap.tabled import Remap
+from opruntime.codegen.kinds.remap.unrolled import UnrolledRemap
+from opruntime.lowering import remaps
+from tests.support import assert_close, assert_tiers_agree, make_graph, normal, run
 
 # Short and ragged lines, few and many channels, whole vectors of channels, and lines that are cut into pieces.
 IMAGES = [(2, 3, 9, 15), (1, 17, 7, 33), (1, 1, 9000), (3, 2, 5, 6, 17), (1, 2100, 6, 6), (1, 64, 7, 70), (2, 48, 6, 6)]
@@ -23,8 +26,13 @@ POOLS = [
 ]
 
 
+@pytest.fixture(params=[2**60, 0], ids=["tabled", "unrolled"])
+def either_kernel(request, generated, monkeypatch):
+    monkeypatch.setattr(remaps, "SMALLEST_UNROLLED", request.param)
+
+
 @pytest.fixture(params=[False, True], ids=["cached", "streamed"])
-def streaming(request, generated, monkeypatch):
+def streaming(request, either_kernel, monkeypatch):
     if request.param:
         small = dataclasses.replace(machine.current(), level3_bytes=0)
         monkeypatch.setattr(machine, "current", lambda: small)
@@ -110,14 +118,14 @@ def test_one_window_over_the_whole_image(generated, order):
     assert_tiers_agree(pools, image((2, 19, 5, 7), order))
 
 
-def test_the_average_of_equal_cells_is_exact(generated):
+def test_the_average_of_equal_cells_is_exact(either_kernel):
     x = np.full((1, 2, 20, 20), 255, np.float32)
     y = run(lambda b, x: b.AveragePool(x, kernel_shape=[7, 3], pads=[3, 1, 3, 1]), x, kernels="auto")
     np.testing.assert_array_equal(y, x)
 
 
 @pytest.mark.parametrize("shape", IMAGES)
-def test_planar_max_pooling(generated, shape):
+def test_planar_max_pooling(either_kernel, shape):
     x = -np.abs(image(shape, "NCHW"))
     x.flat[[5, -1]] = np.nan, -np.inf
     attributes = on_each_axis({"kernel_shape": 3, "strides": 2, "pads": 1, "ceil_mode": 1}, len(shape) - 2)
@@ -164,9 +172,41 @@ def test_constant_padding_and_cropping_inside_a_model(generated):
     assert_tiers_agree(net, normal(3, 5, 19, dtype=np.float32))
 
 
+def test_only_fixed_and_large_problems_get_a_kernel_of_their_own(generated):
+    def kernel(*shape, dynamic=False):
+        graph, feeds = make_graph(
+            lambda b, x: b.PadImage(x, pads=[1] * 4, mode="edge"), normal(*shape), dynamic=dynamic
+        )
+        return [step.kernel for step in opruntime.Session(graph)._trace(None, feeds)]
+
+    assert kernel(2, 20, 40, 40) == ["UnrolledRemap"]
+    assert kernel(1, 2, 40, 40) == kernel(2, 20, 40, 40, dynamic=True) == ["Remap"]
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("channels, width", [(9, 1), (9, 3), (4, 15), (16, 16), (3, 17), (33, 40), (2, 300)])
+def test_fixed_lines_in_images_of_any_height(streaming, order, channels, width):
+    pad = {"pads": [3, 0, 2, 1], "mode": "edge", "order": order}
+    pool = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 1, 1, 0], "order": order}
+    b = opruntime.Builder()
+    x = b.input("x", np.float32, ["n", channels, "h", width] if order == "NCHW" else ["n", "h", width, channels])
+    padded = b.PadImage(x, **pad)
+    spread = b.AveragePoolGradient(b.AveragePool(x, **pool), b.Shape(x), **pool)
+    graph = b.build(padded=padded, folded=b.PadImageGradient(padded, **pad), spread=spread)
+    tuned, plain = opruntime.Session(graph), opruntime.Session(graph, kernels="numpy")
+    for batch, height in [(1, 1), (3, 2), (2, 37)]:
+        feeds = {"x": image((batch, channels, height, width), order)}
+        assert_close(tuned.run(None, feeds), plain.run(None, feeds))
+
+
+def test_a_line_with_too_many_patterns_is_left_to_the_tables():
+    assert line_patterns(Sliding(5000, 3, 1, 1, 1, 1, 5000), 1, 3, 16) is not None
+    assert line_patterns(Sliding(5000, 63, 1, 1, 31, 31, 5000), 1, 3, 16) is None
+
+
 def test_tables_do_not_grow_with_a_line():
-    tables = remap_tables.line_tables(Padding(10**6, 200, 200, "reflect"), 1, 16, 512, np.dtype(np.float32))
-    assert sum(np.asarray(table).nbytes for table in tables.values()) < 10**5
+    made = tables.line_tables(Padding(10**6, 200, 200, "reflect"), 1, 16, 512, np.dtype(np.float32))
+    assert sum(np.asarray(table).nbytes for table in made.values()) < 10**5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -174,3 +214,6 @@ def test_compiles_for_aarch64(dtype):
     arm = machine.Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
     source = Remap("weighted", np.dtype(dtype), 8).function(arm).source("remap")
     assert "tbl" in compiler.compile_object(source, arm, assembly=True)
+    patterns, _ = line_patterns(Sliding(30, 3, 1, 1, 1, 1, 30), 1, 3, arm.lanes(np.dtype(dtype)))
+    source = UnrolledRemap("mean", np.dtype(dtype), 3, patterns, True).function(arm).source("unrolled")
+    assert "fdiv" in compiler.compile_object(source, arm, assembly=True)

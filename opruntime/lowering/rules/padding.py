@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from opruntime.codegen.kinds.axis_maps import Padding, Unpadding
-from opruntime.codegen.kinds.remap import Combine
+from opruntime.codegen.kinds.remap.axis_maps import Padding, Unpadding
+from opruntime.codegen.kinds.remap.combining import Combine
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
 from opruntime.lowering.registry import lowers

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.kinds.axis_maps import Sliding, Spreading
-from opruntime.codegen.kinds.remap import Combine
+from opruntime.codegen.kinds.remap.axis_maps import Sliding, Spreading
+from opruntime.codegen.kinds.remap.combining import Combine
 from opruntime.ir import Node, Value
 from opruntime.kernels import geometry
 from opruntime.kernels.geometry import Window

@@ -1,6 +1,6 @@
 """Unfold and UnfoldBackward."""
 
-from opruntime.codegen.kinds.axis_maps import Folding, Unfolding
+from opruntime.codegen.kinds.remap.axis_maps import Folding, Unfolding
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels import geometry

@@ -59,6 +59,11 @@ class AxisMap(ABC):
         return elements
 
     @property
+    def usual_taps(self) -> int:
+        """The number of sources that most targets have."""
+        return 1
+
+    @property
     def is_identity(self) -> bool:
         return False
 
@@ -139,6 +144,10 @@ class Sliding(Window, AxisMap):
         return self.length, self.count
 
     @property
+    def usual_taps(self) -> int:
+        return self.size
+
+    @property
     def is_identity(self) -> bool:
         return self.size == self.stride == 1 and self.begin == self.end == 0
 
@@ -170,6 +179,10 @@ class Spreading(Sliding):
     @property
     def lengths(self) -> tuple[Any, Any]:
         return self.count, self.length
+
+    @property
+    def usual_taps(self) -> int:
+        return min(self.size, -(-self.span // self.stride))
 
     @property
     def interior(self) -> Interior:

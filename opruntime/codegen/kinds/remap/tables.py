@@ -1,4 +1,4 @@
-"""The tables that drive the Remap kernel, made from axis maps once for each set of sizes.
+"""The tables that drive the remap kernels, made from axis maps once for each set of sizes.
 
 A *line* is the last mapped axis with all that lies inside it, and is contiguous. The mapped axes before it number the
 *rows* of a plane. Neither table grows with the number of planes, and the line's hardly grows with its length.
@@ -6,19 +6,28 @@ A *line* is the last mapped axis with all that lies inside it, and is contiguous
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime.codegen.kinds.axis_maps import AxisMap, Links
+from opruntime.codegen.kinds.remap.axis_maps import AxisMap, Links
 from opruntime.kernels import memory
 
 ABSENT = -1
 _MOST_PIECES = 4096
 
 
-def row_tables(axes: Sequence[AxisMap], line: int, height: int, divisor: int, dtype: np.dtype) -> dict[str, Any]:
+class Piece(NamedTuple):
+    """A run of a target line. Its links count from its first target, and from its shift in the source line."""
+
+    links: Links
+    divisors: np.ndarray
+
+
+def row_tables(
+    axes: Sequence[AxisMap], line: int, height: int, divisor: int, dtype: np.dtype, least_taps: int = 1
+) -> dict[str, Any]:
     """The source lines of a block of `height` rows, for each row that a block may start at. It may cross planes.
 
     Block r has the taps from `tap_ends[r]` to `tap_ends[r + 1]`. A tap is an offset, or ABSENT, for each of its rows.
@@ -34,9 +43,9 @@ def row_tables(axes: Sequence[AxisMap], line: int, height: int, divisor: int, dt
         divisors, plane = np.outer(axis.divisors(0, count), divisors).ravel(), plane * length
     rows = len(divisors)
     members = (np.arange(rows)[:, None] + np.arange(height)) % rows
-    tap_ends = _ends(np.bincount(targets, minlength=rows)[members].max(axis=1, initial=1))
+    tap_ends = _ends(np.bincount(targets, minlength=rows)[members].max(axis=1, initial=least_taps))
     planes_back, blocks = np.divmod(targets[:, None] - np.arange(height), rows)
-    places = tap_ends[blocks] + _earlier_equals(targets)[:, None], np.arange(height)
+    places = tap_ends[blocks] + earlier_equals(targets)[:, None], np.arange(height)
     taps, tap_weights = np.full((tap_ends[-1], height), ABSENT, np.int64), np.zeros((tap_ends[-1], height), dtype)
     taps[places], tap_weights[places] = sources[:, None] - planes_back * plane, weights[:, None]
     return {
@@ -47,6 +56,27 @@ def row_tables(axes: Sequence[AxisMap], line: int, height: int, divisor: int, dt
         "tap_weights": tap_weights,
         "row_divisors": divisors[members].astype(dtype),
     }
+
+
+def row_runs(tables: dict[str, Any], taps: int) -> np.ndarray:
+    """For each row of a plane, as (length, step): the rows from it on that differ only by a step in the source.
+
+    `tables` are those for blocks of one row, which has at least `taps` lines.
+    """
+    rows, ends = tables["plane_rows"], tables["tap_ends"]
+    places = ends[:-1, None] + np.arange(taps)
+    offsets = tables["taps"][places, 0]
+    is_plain = (np.diff(ends) == taps) & (offsets != ABSENT).all(axis=1)
+    if rows == 1:  # the only run that crosses planes
+        return np.array([np.iinfo(np.int32).max if is_plain[0] else 1, tables["source_plane"]], np.int64)
+    steps, factors = np.diff(offsets, axis=0), np.hstack([tables["tap_weights"][places, 0], tables["row_divisors"]])
+    is_even = (steps == steps[:, :1]).all(axis=1) & (factors[:-1] == factors[1:]).all(axis=1)
+    goes_on, step = np.append(is_plain[:-1] & is_plain[1:] & is_even, False), np.append(steps[:, 0], 0)
+    # A run ends with the row after the last of its equal steps.
+    last_steps = np.flatnonzero(~np.append(goes_on[1:] & (step[1:] == step[:-1]), False))
+    each = np.arange(rows)
+    lengths = np.where(goes_on, last_steps[np.searchsorted(last_steps, each)] + 2 - each, 1)
+    return np.stack([lengths, step], axis=1, dtype=np.int64)
 
 
 def line_tables(axis: AxisMap, inner: int, lanes: int, piece: int, dtype: np.dtype) -> dict[str, Any]:
@@ -69,36 +99,51 @@ def _cost(tables: dict[str, Any]) -> int:
 
 
 def _line_tables(axis: AxisMap, inner: int, lanes: int, advance: int, piece: int, dtype: np.dtype) -> dict[str, Any]:
-    (source_width, width), count = axis.widths(inner), axis.lengths[1]
-    longest = piece * max(1, count * width // (_MOST_PIECES * piece))
-    runs, run_kinds, run_shifts, typical_runs = _cut_axis(axis, _cells_in_piece(axis, width, longest, advance))
-    parts, part_kinds, part_shifts, typical_parts = _cut_cell(axis, inner, longest)
+    pieces, kinds = cut_line(axis, inner, advance, piece)
     links, divisors, first_vectors = [], [], [0]
-    for start, stop, shift in typical_runs:
-        cells = axis.links(start, stop, source_width)
-        for within in typical_parts:
-            vector, lane = np.divmod(np.arange((stop - start) * len(within)), advance)
-            places, vectors = vector * lanes + lane, int(vector[-1]) + 1
-            targets = places.reshape(-1, len(within))[cells.targets].ravel() + first_vectors[-1] * lanes
-            sources = np.add.outer(cells.sources - shift * source_width, within).ravel()
-            links.append(Links(targets, sources, cells.weights.repeat(len(within))))
-            divisors.append(np.ones(vectors * lanes))
-            divisors[-1][places] = axis.divisors(start, stop).repeat(len(within))
-            first_vectors.append(first_vectors[-1] + vectors)
-    columns = (
-        np.add.outer(runs[:-1] * width, parts[:-1]),
-        np.outer(np.diff(runs), np.diff(parts)),
-        np.add.outer(run_shifts * source_width, part_shifts),
-        np.array(first_vectors)[np.add.outer(run_kinds * len(typical_parts), part_kinds)],
-    )
+    for kind in kinds:
+        vector, lane = np.divmod(np.arange(len(kind.divisors)), advance)
+        places, vectors = vector * lanes + lane, int(vector[-1]) + 1
+        links.append(kind.links._replace(targets=places[kind.links.targets] + first_vectors[-1] * lanes))
+        divisors.append(np.ones(vectors * lanes))
+        divisors[-1][places] = kind.divisors
+        first_vectors.append(first_vectors[-1] + vectors)
+    pieces[:, -1] = np.array(first_vectors)[pieces[:, -1]]
     tables = _vector_tables(Links(*map(np.concatenate, zip(*links))), first_vectors[-1], lanes, dtype)
     return {
-        "pieces": np.stack(columns, axis=-1, dtype=np.int64).reshape(-1, 4),
+        "pieces": pieces,
         "advance": advance,
         "divisors": _aligned(np.concatenate(divisors), dtype),
         **tables,
         **_shared_loads(tables["loads"], tables["load_ends"][first_vectors]),
     }
+
+
+def cut_line(axis: AxisMap, inner: int, lanes: int, piece: int) -> tuple[np.ndarray, Iterator[Piece]]:
+    """The pieces in order, as (first target, length, shift of the sources, kind), and then one piece of each kind."""
+    (source_width, width), count = axis.widths(inner), axis.lengths[1]
+    longest = piece * max(1, count * width // (_MOST_PIECES * piece))
+    runs, run_kinds, run_shifts, typical_runs = _cut_axis(axis, _cells_in_piece(axis, width, longest, lanes))
+    parts, part_kinds, part_shifts, typical_parts = _cut_cell(axis, inner, longest)
+    columns = (
+        np.add.outer(runs[:-1] * width, parts[:-1]),
+        np.outer(np.diff(runs), np.diff(parts)),
+        np.add.outer(run_shifts * source_width, part_shifts),
+        np.add.outer(run_kinds * len(typical_parts), part_kinds),
+    )
+
+    def kinds() -> Iterator[Piece]:
+        for start, stop, shift in typical_runs:
+            cells = axis.links(start, stop, source_width)
+            for within in typical_parts:
+                size = len(within)
+                targets = np.add.outer(cells.targets * size, np.arange(size)).ravel()
+                sources = np.add.outer(cells.sources - shift * source_width, within).ravel()
+                yield Piece(
+                    Links(targets, sources, cells.weights.repeat(size)), axis.divisors(start, stop).repeat(size)
+                )
+
+    return np.stack(columns, axis=-1, dtype=np.int64).reshape(-1, 4), kinds()
 
 
 def _cells_in_piece(axis: AxisMap, width: int, longest: int, lanes: int) -> int:
@@ -154,7 +199,7 @@ def _vector_tables(links: Links, vectors: int, lanes: int, dtype: np.dtype) -> d
         frontier = beyond[frontier]
         frontier = frontier[~opens[frontier]]
     firsts, load = np.flatnonzero(opens[:-1]), np.cumsum(opens[:-1]) - 1
-    turn = _earlier_equals(load * lanes + lane)
+    turn = earlier_equals(load * lanes + lane)
     pick_ends = _ends(np.maximum.reduceat(turn, firsts) + 1)
     words = dtype.itemsize // 4
     picks, pick_weights = np.full((pick_ends[-1], lanes, words), ABSENT, np.int8), np.zeros((pick_ends[-1], lanes))
@@ -183,7 +228,7 @@ def _ends(counts: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(counts)], dtype=np.int64)
 
 
-def _earlier_equals(keys: np.ndarray) -> np.ndarray:
+def earlier_equals(keys: np.ndarray) -> np.ndarray:
     """For each key, how often it has come before."""
     order = np.argsort(keys, kind="stable")
     counts = np.empty(len(keys), np.int64)

@@ -1,32 +1,29 @@
-"""Padding, pooling, unfolding and their adjoints, in one pass and in any layout.
+"""The remap kernel for any sizes.
 
-In all of them a target cell combines a few source cells along each axis. For one vector of a target line, the kernel
-loads a stretch from each of the row's source lines and combines them, then permutes the lanes to where they belong.
-Tables say which lines, stretches and lanes, so borders, strides and channel counts need no code: see remap_tables.py.
+For one vector of a target line, it loads a stretch from each of the row's source lines and combines them, then permutes
+the lanes to where they belong. Tables say which lines, stretches and lanes, so borders, strides and channel counts need
+no code: see tables.py.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.formula import ARITHMETIC
 from opruntime.codegen.kernel import Kernel, Task, ceil_divide, share_evenly
-from opruntime.codegen.kinds.axis_maps import AxisMap, Plane
-from opruntime.codegen.kinds.remap_tables import ABSENT, line_tables, row_tables
-from opruntime.codegen.language import BOOL, I32, I64, Expr, Pointer, Variable
+from opruntime.codegen.kinds.remap.axis_maps import AxisMap
+from opruntime.codegen.kinds.remap.combining import Combine, join
+from opruntime.codegen.kinds.remap.streaming import stream
+from opruntime.codegen.kinds.remap.tables import ABSENT, line_tables, row_tables
+from opruntime.codegen.language import BOOL, I32, I64, Expr, Variable
 from opruntime.codegen.machine import CACHE_LINE, Machine
-
-Combine = Literal["copy", "sum", "mean", "weighted", "largest"]
 
 _PIECE = 2048  # elements
 _STREAMED_PIECE = 512  # short enough that reading the source and streaming out the target overlap
-_SHORT_LINE = (
-    512  # elements; up to it the processor cannot prefetch lines that are read side by side, so the kernel does
-)
+_SHORT_LINE = 512  # elements; the processor cannot prefetch such lines when they are read side by side
 _LEAD_BYTES = 2048  # how far ahead
 
 
@@ -104,8 +101,8 @@ def choose_remap(
     keeps_lanes = isinstance(inner, int) and inner % lanes == 0 and not last.interleaves
     whole_vectors = math.gcd(inner // lanes, vectors // 2) if keeps_lanes else 0
     height = vectors // max(whole_vectors, 1)
-    # Long lines tend to fall on the same cache sets, though a plane seldom has a round size.
-    if line > _SHORT_LINE and (line % _SHORT_LINE == 0 or not isinstance(last, Plane)):
+    # Long lines tend to fall on the same cache sets.
+    if line > _SHORT_LINE:
         height = min(height, 4)
     reuses = keeps_lanes and len(axes) > 1 and last.overlaps
     return Remap(combine, dtype, height if 2 * rows > height else 1, whole_vectors, reuses)
@@ -141,7 +138,7 @@ class _Emitter:
                 joined = pieces.equals(1)
                 with k.loop(0, k.select(joined, 1, last - first)) as run:
                     count = k.select(joined, last - first, 1) * length
-                    _stream(self.staging + run * length, target + run * line, count)
+                    stream(self.staging + run * length, target + run * line, count)
         with k.when(streams):
             k.fence()
 
@@ -211,7 +208,7 @@ class _Emitter:
             if self.combine != "copy":
                 with k.loop(first_tap + 1, last_tap) as tap:
                     for row, total in enumerate(totals):
-                        total.value = self._joined(total.value, *read(tap, row, mask))
+                        total.value = join(self.combine, total.value, *read(tap, row, mask))
 
         self._masked_if_short(k.size("source_line") - offset, combine)
         return [total.value for total in totals]
@@ -230,35 +227,13 @@ class _Emitter:
         k, words, all_weights = self.k, self.k.machine.lanes(I32), self.k.pointer("pick_weights", self.dtype)
         if not self.permutes:
             for stretch, total in zip(stretches, totals):
-                total.value = self._joined(total.value, stretch, all_weights[load * self.lanes])
+                total.value = join(self.combine, total.value, stretch, all_weights[load * self.lanes])
             return
         with k.loop(*self._range("pick_ends", load)) as pick:
             picks = (k.pointer("picks", np.dtype(np.int8)) + pick * words).load(words).to(I32)
             present = picks.reinterpret(I32 if self.dtype.itemsize == 4 else I64) >= 0
             weights = (all_weights + pick * self.lanes).load(self.lanes)
             for stretch, total in zip(stretches, totals):
-                total.value = k.select(present, self._joined(total.value, stretch.permute(picks), weights), total.value)
-
-    def _joined(self, total: Expr, value: Expr, weight: Expr) -> Expr:
-        match self.combine:
-            case "copy":
-                return value
-            case "weighted":
-                return self.k.fma(value, weight, total)
-            case "largest":
-                return ARITHMETIC["maximum"](total, value)
-        return total + value
-
-
-def _stream(source: Pointer, target: Pointer, count: Expr) -> None:
-    """Copy past the caches, which spares reading the target first. Only whole cache lines can go that way."""
-    k, item = source.k, source.dtype.itemsize
-    lanes = k.machine.lanes(source.dtype)
-    head = k.at_most((-target.address & (CACHE_LINE - 1)) // item, count)
-    tail = count - (count - head) % (CACHE_LINE // item)
-    with k.loop(head, tail, lanes) as i:
-        (target + i).store((source + i).load(lanes), stream=True)
-    for start, stop in ((k.index(0), head), (tail, count)):
-        with k.loop(start, stop, lanes) as i:
-            mask = k.first_lanes(stop - i, lanes)
-            (target + i).store((source + i).load(lanes, mask), mask)
+                total.value = k.select(
+                    present, join(self.combine, total.value, stretch.permute(picks), weights), total.value
+                )
