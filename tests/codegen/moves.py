@@ -255,6 +255,14 @@ def gather(d, b):
     return b.Gather(x, indices, axis=axis)
 
 
+@move(1.5)
+def scatter(d, b):
+    x = d.pick(range(1, 6))
+    indices = d.input(I64, [*d.shape(d.randint(0, 2)), 1], bound=x.dims[0])
+    updates = d.input(x.dtype, [*indices.dims[:-1], *x.dims[1:]])
+    return b.ScatterND(x, indices, updates, reduction=d.choice(["none", "add", "mul", "max", "min"]))
+
+
 @move(3)
 def pad(d, b):
     x, mode = d.pick(range(1, 6)), d.choice(["constant", "constant", "reflect", "edge", "wrap"])

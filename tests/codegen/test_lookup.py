@@ -1,4 +1,4 @@
-"""Gather, its gradient and Range as generated code, against the NumPy tier."""
+"""Gather, its gradient, ScatterND and Range as generated code, against the NumPy tier."""
 
 import numpy as np
 import pytest
@@ -41,6 +41,27 @@ def test_gather_from_a_stretched_tensor():
         assert_tiers_agree(lambda b, x, i, axis=axis: b.Gather(b.Expand(x, [1, 18]), i, axis=axis), x, indices)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
+@pytest.mark.parametrize(
+    ("shape", "components"), [((9,), 1), ((5, 17), 1), ((4, 6, 33), 2), ((4, 5, 6), 3), ((70, 900), 1)]
+)
+def test_scatter_nd_takes_repeated_indices_in_order(shape, components, reduction, dtype):
+    x, indices = normal(*shape, dtype=dtype), indices_into(min(shape[:components]), 6, 11, components)
+    updates = normal(6, 11, *shape[components:], dtype=dtype)
+    updates.flat[3] = np.nan
+    combine = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}.get(
+        reduction, lambda _, new: new
+    )
+    expected = x.copy()
+    for place in np.ndindex(6, 11):
+        expected[tuple(indices[place])] = combine(expected[tuple(indices[place])], updates[place])
+    graph, feeds = make_graph(lambda b, *given: b.ScatterND(*given, reduction=reduction), x, indices, updates)
+    session = opruntime.Session(graph, threads=2)
+    np.testing.assert_array_equal(session.run(None, feeds)[0], expected)
+    assert [step.kernel for step in session._trace(None, feeds)] == ["Scatter"]
+
+
 @pytest.mark.parametrize("bad", [9, -10, 2**40, -(2**63)])
 @pytest.mark.parametrize(
     "function",
@@ -48,6 +69,8 @@ def test_gather_from_a_stretched_tensor():
         lambda b, x, indices: b.Gather(x, indices),
         lambda b, x, indices: b.Gather(x, indices, axis=1),
         lambda b, x, indices: b.GatherGradient(x, indices, [9, 9]),
+        lambda b, x, indices: b.ScatterND(x, indices[:, None], x),
+        lambda b, x, indices: b.ScatterND(x, b.Expand(indices[:, None], [9, 2]), x[0], reduction="add"),
     ],
 )
 def test_an_index_out_of_range_is_reported(function, bad):

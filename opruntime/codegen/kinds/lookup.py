@@ -1,4 +1,4 @@
-"""Reading a tensor at indices that only a run knows, and the adjoint. An index out of range is a fault."""
+"""Reading and writing a tensor at indices that only a run knows. An index out of range is a fault."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from opruntime.codegen.formula import ARITHMETIC
 from opruntime.codegen.kernel import Kernel, Task, ceil_divide, share_evenly, task_count
 from opruntime.codegen.kinds.rows import Reader, RowKernel
-from opruntime.codegen.language import I64, Expr
+from opruntime.codegen.language import I64, Expr, Pointer
 from opruntime.codegen.machine import Machine
 
 
-def _from_front(k: Task, index: Expr) -> Expr:
-    """The index counted from the front of an axis of `length`, and safe to use even if it was a fault."""
-    index, length = index.to(I64), k.size("length")
+def _from_front(k: Task, index: Expr, length: Expr) -> Expr:
+    """The index counted from the front of its axis, and safe to use even if it was a fault."""
+    index = index.to(I64)
     index = k.select(index < 0, index + length, index)
     is_valid = index.within(length)
     k.fault(~is_valid)
@@ -36,7 +37,7 @@ class Lookup(RowKernel):
         indices = k.pointer("indices", self.index_dtype) + k.dot(coordinates, k.sizes("indices_strides", self.rank - 1))
 
         def offsets(index: Expr) -> Expr:
-            return _from_front(k, index) * k.size("step")
+            return _from_front(k, index, k.size("length")) * k.size("step")
 
         if self.along_vector == "indices":
             return lambda column, mask: x.gather(offsets((indices + column).load(self.lanes, mask)), mask)
@@ -48,31 +49,51 @@ class Lookup(RowKernel):
 
 
 @dataclass(frozen=True)
-class AddAtIndices(Kernel):
-    """dx[outer, indices[i], :] = the sum of those dy[outer, i, :], in order. All three are dense.
+class Scatter(Kernel):
+    """y[outer, indices[i], :] takes in each updates[outer, i, :], in order. All are dense.
 
-    Arguments: those, with `length`, `count` and `width`. A unit owns a `band` of dx's rows, and skips other indices.
+    Arguments: those, `count` and `width`, and the `lengths` of the axes that an index names, whose product is `length`.
+    A unit owns a `band` of y's rows, and skips other indices.
     """
 
     dtype: np.dtype
     index_dtype: np.dtype
+    operation: str | None
+    """A key of ARITHMETIC. With None, an update replaces what was there."""
+    components: int = 1
+    has_start: bool = False
+    """Whether y starts as the argument `x`, rather than as zeros."""
 
     def emit(self, k: Task) -> None:
         lanes, length, count, width = k.machine.lanes(self.dtype), *map(k.size, ("length", "count", "width"))
         with k.walk(*k.share(k.size("units"), k.size("block")), [k.index(0), k.size("bands")]) as (_, (outer, band)):
             first, stop = k.share(length, k.size("band"), band)
-            dx = k.pointer("dx", self.dtype) + outer * length * width
-            zero = k.constant(0, self.dtype, lanes)
-            k.vectors(first * width, stop * width, lanes, lambda at, mask: (dx + at).store(zero, mask))
+            origin = outer * length * width
+            y = k.pointer("y", self.dtype) + origin
+
+            def start(at: Expr, mask: Expr | None) -> None:
+                x = k.pointer("x", self.dtype) + (origin + at) if self.has_start else None
+                (y + at).store(k.constant(0, self.dtype, lanes) if x is None else x.load(lanes, mask), mask)
+
+            k.vectors(first * width, stop * width, lanes, start)
             with k.loop(0, count) as i:
-                row = _from_front(k, k.pointer("indices", self.index_dtype)[i])
-                total, term = dx + row * width, k.pointer("dy", self.dtype) + (outer * count + i) * width
-
-                def add(at: Expr, mask: Expr | None) -> None:
-                    (total + at).store((total + at).load(lanes, mask) + (term + at).load(lanes, mask), mask)
-
+                row = k.index(0)
+                for component, size in enumerate(k.sizes("lengths", self.components)):
+                    index = k.pointer("indices", self.index_dtype)[i * self.components + component]
+                    row = row * size + _from_front(k, index, size)
+                total, update = y + row * width, k.pointer("updates", self.dtype) + (outer * count + i) * width
                 with k.when((row >= first) & (row < stop)):
-                    k.vectors(0, width, lanes, add)
+                    k.either(
+                        width.equals(1),  # masked vectors would stall on their neighbours
+                        lambda: self._take_in(total, update, 0, None),
+                        lambda: k.vectors(
+                            0, width, lanes, lambda at, mask: self._take_in(total + at, update + at, lanes, mask)
+                        ),
+                    )
+
+    def _take_in(self, total: Pointer, update: Pointer, lanes: int, mask: Expr | None) -> None:
+        value = update.load(lanes, mask)
+        total.store(ARITHMETIC[self.operation](total.load(lanes, mask), value) if self.operation else value, mask)
 
     def schedule(
         self, machine: Machine, threads: int, outer: int, length: int, count: int, width: int

@@ -1,11 +1,12 @@
-"""Gather and its gradient, and Range, which so often makes their indices."""
+"""Gather and its gradient, ScatterND, and Range, which so often makes their indices."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.kinds.lookup import AddAtIndices, Lookup
+from opruntime.codegen.kinds.lookup import Lookup, Scatter
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.dims import Dim
 from opruntime.ir.types import INT64, is_float
@@ -18,6 +19,7 @@ from opruntime.lowering.views import View
 from opruntime.ops.sources.creation import whole_number
 
 _GATHER_CYCLES = 20
+_SCATTER_OPERATIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @lowers("Gather", dtypes=ELEMENTS)
@@ -66,11 +68,37 @@ def _gather_gradient(r: Lowering, node: Node) -> View:
     sizes = node.output.dims
     axis = shapes.axis_index(node.attrs["axis"], len(sizes))
     r.require_same(dy.dims, (*sizes[:axis], *indices.dims, *sizes[axis + 1 :]))
-    dx, kernel = _checked_result(r, dy.dtype, sizes), AddAtIndices(dy.dtype, indices.dtype)
-    counts = {"length": sizes[axis], "count": indices.size, "width": dims.product(sizes[axis + 1 :])}
-    arguments = {"dx": dx, "dy": dy, "indices": indices, **counts}
-    r.launch(Launch(kernel, arguments, kernel.schedule, (dims.product(sizes[:axis]), *counts.values())), [dx])
-    return dx
+    return _scatter(r, Scatter(dy.dtype, indices.dtype, "add"), sizes, axis, indices=indices, updates=dy)
+
+
+def _scatters_rows(node: Node) -> bool:
+    x, indices, _ = node.operands
+    reduction = node.attrs["reduction"]
+    names_axes = indices.rank > 0 and indices.dims[-1] in range(1, x.rank + 1)
+    return names_axes and (reduction == "none" or (reduction in _SCATTER_OPERATIONS and is_float(x.dtype)))
+
+
+@lowers("ScatterND", dtypes=NUMBERS, accepts=_scatters_rows)
+def _scatter_nd(r: Lowering, node: Node) -> View:
+    x, indices, updates = (r.dense(r.view(value)) for value in node.operands)
+    components = dims.evaluate(indices.dims[-1], {})
+    r.require_same(updates.dims, (*indices.dims[:-1], *x.dims[components:]))
+    operation = _SCATTER_OPERATIONS[node.attrs["reduction"]]
+    kernel = Scatter(x.dtype, indices.dtype, operation, components, has_start=True)
+    return _scatter(r, kernel, x.dims, 0, x=x, indices=indices, updates=updates)
+
+
+def _scatter(r: Lowering, kernel: Scatter, sizes: Sequence[Dim], axis: int, **inputs: View) -> View:
+    """The indices name the result's axes from `axis` on."""
+    y, stop = _checked_result(r, kernel.dtype, sizes), axis + kernel.components
+    counts = {
+        "length": dims.product(sizes[axis:stop]),
+        "count": inputs["indices"].size // kernel.components,
+        "width": dims.product(sizes[stop:]),
+    }
+    arguments = {"y": y, "lengths": sizes[axis:stop], **inputs, **counts}
+    r.launch(Launch(kernel, arguments, kernel.schedule, (dims.product(sizes[:axis]), *counts.values())), [y])
+    return y
 
 
 def _progression(dtype: np.dtype, count: int, start: Any, delta: Any) -> np.ndarray:
