@@ -207,5 +207,5 @@ def max_unpool(x: np.ndarray, indices: np.ndarray, shape: Sequence[int]) -> np.n
     y = memory.zeros(shape, x.dtype)
     if indices.size and not 0 <= indices.min() <= indices.max() < y.size:
         raise Error(f"indices must lie in [0, {y.size}), but range from {indices.min()} to {indices.max()}")
-    np.put(y, indices, x)
+    y.ravel()[indices.ravel()] = x.ravel()
     return y

@@ -1,5 +1,7 @@
 """Launches for the steps that are nothing but a formula, or a transposing copy."""
 
+import numpy as np
+
 from opruntime.codegen.kernel import share_evenly
 from opruntime.codegen.kinds.loops import Loops
 from opruntime.codegen.kinds.transpose import Tight, Transpose
@@ -38,7 +40,7 @@ def transpose_launch(machine: Machine, source: View, target: View) -> Launch | N
     """A copy by blocks, where the two views are contiguous along different axes."""
     sizes, axes = merge_axes(target.dims, [source, target], target.moving_axes)
     read_along = [position for position, axis in enumerate(axes[:-1]) if source.strides[axis] == 1]
-    if source.dtype.itemsize < 4 or not read_along or target.strides[axes[-1]] != 1 or source.strides[axes[-1]] == 0:
+    if not read_along or target.strides[axes[-1]] != 1 or source.strides[axes[-1]] == 0:
         return None
     order = [*(p for p in range(len(axes) - 1) if p != read_along[0]), read_along[0], len(axes) - 1]
     *outer, written, read = shape = [sizes[position] for position in order]
@@ -56,5 +58,8 @@ def transpose_launch(machine: Machine, source: View, target: View) -> Launch | N
         tight = "target"
     elif written in range(_MOST_INTERLEAVED + 1) and source.strides[axes[-1]] == written == most(written):
         tight = "source"
-    kernel = Transpose(source.dtype, len(outer), (most(read), most(written)), tight)
+    elif source.dtype.itemsize < 4 and not machine.has_avx512:  # ragged blocks need masks on single bytes
+        return None
+    bits = source.dtype if source.dtype.itemsize >= 4 else np.dtype(f"u{source.dtype.itemsize}")
+    kernel = Transpose(bits, len(outer), (most(read), most(written)), tight)
     return Launch(kernel, arguments, share_evenly, (strips, read * 4 + 20))

@@ -113,10 +113,11 @@ def _partition(graph: Simplified, machine: Machine, bets: Assumptions) -> list[N
     # A bet on a size that only a run can tell keeps the node that tells it.
     guarded = symbols_in(guard.size for guard in bets.guards) & definers.keys()
     roots = [*graph.outputs, *(definers[symbol].output for symbol in guarded)]
-    refused: set[Node] = set()
+    outputs, refused = set(graph.outputs), set[Node]()
     while True:  # handing a node to NumPy changes the stages around it, so each refusal starts over
         stages = cut_into_stages(graph.nodes, roots, definers, lambda n: n not in refused and can_lower(n, bets))
-        if small := [stage for stage in stages if stage.is_native and not _is_worth_generating(stage, bets)]:
+        native = (stage for stage in stages if stage.is_native)
+        if small := [stage for stage in native if not _is_worth_generating(stage, outputs, bets)]:
             refused.update(node for stage in small for node in stage.nodes)
             continue
         check_static_sizes([node for stage in stages for node in stage.nodes])
@@ -144,8 +145,10 @@ def _lower(
     return parts
 
 
-def _is_worth_generating(stage: Stage, bets: Assumptions) -> bool:
-    computing = [node for node in stage.nodes if rule_of(node).kind != "view"]
+def _is_worth_generating(stage: Stage, outputs: set[Value], bets: Assumptions) -> bool:
+    """Views cost NumPy nothing either, unless a transposed one must be copied for the caller."""
+    copies = any(node.output in outputs for node in stage.nodes)
+    computing = [n for n in stage.nodes if rule_of(n).kind != "view" or (copies and n.op.name == "Transpose")]
     tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
     sizes = [dims.product(value.dims) for value in tensors]
     largest = max((n if isinstance(n, int) else bets.estimate(n) * _ROOM_TO_GROW for n in sizes), default=-1)

@@ -146,6 +146,26 @@ def test_unfolding(streaming, size, step):
         assert_tiers_agree(both, x, dy, dynamic=[index % 2])
 
 
+@pytest.mark.parametrize(
+    "lengths, block, strides, pads",
+    [
+        ([12, 20], [4, 4], [4, 4], [0] * 4),
+        ([9, 18], [3, 2], [1, 3], [1, 0, 2, 2]),
+        ([70], [16], [4], [3, 0]),
+        ([4, 5, 6], [2, 3, 1], [2, 1, 2], [1] * 6),
+    ],
+)
+def test_col2im(either_kernel, lengths, block, strides, pads):
+    padded = np.add(lengths, np.reshape(pads, (2, -1)).sum(axis=0))
+    x = normal(2, 3 * np.prod(block), np.prod((padded - block) // strides + 1), dtype=np.float32)
+
+    def fold(b, x):
+        return b.Col2Im(x, lengths, block, strides=strides, pads=pads)
+
+    assert_tiers_agree(fold, x)
+    assert all(kernels_used(fold, x))
+
+
 def test_a_channels_last_view_is_never_transposed(generated):
     pool = {"kernel_shape": [2, 2], "strides": [2, 2]}
 

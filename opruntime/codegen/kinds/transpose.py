@@ -1,6 +1,7 @@
 """Copies that change which axis is contiguous: plain transposes, and packing a matrix into the tile's panels."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -70,20 +71,25 @@ def _joined(vectors: Sequence[Expr]) -> Expr:
     return vectors[0]
 
 
-def _interleave(source: Pointer, source_step: Expr, target: Pointer, rows: int, count: Expr) -> None:
-    k, lanes = source.k, source.k.machine.lanes(source.dtype)
-    cells = _joined([(source + row * source_step).load(lanes, k.first_lanes(count, lanes)) for row in range(rows)])
+def _mask(count: Expr | None, lanes: int, rows: int = 1, start: int = 0) -> Expr | None:
+    """For the vector at `start` in so many rows of `count` cells. A count of None is a whole vector's."""
+    return None if count is None else count.k.first_lanes(count * rows - start, lanes)
+
+
+def _interleave(source: Pointer, source_step: Expr, target: Pointer, rows: int, count: Expr | None) -> None:
+    lanes = source.k.machine.lanes(source.dtype)
+    cells = _joined([(source + row * source_step).load(lanes, _mask(count, lanes)) for row in range(rows)])
     for start in range(0, rows * lanes, lanes):
         picks = [place % rows * lanes + place // rows for place in range(start, start + lanes)]
-        (target + start).store(cells.shuffle(picks), k.first_lanes(count * rows - start, lanes))
+        (target + start).store(cells.shuffle(picks), _mask(count, lanes, rows, start))
 
 
-def _deinterleave(source: Pointer, target: Pointer, target_step: Expr, rows: int, count: Expr) -> None:
-    k, lanes = source.k, source.k.machine.lanes(source.dtype)
+def _deinterleave(source: Pointer, target: Pointer, target_step: Expr, rows: int, count: Expr | None) -> None:
+    lanes = source.k.machine.lanes(source.dtype)
     starts = range(0, rows * lanes, lanes)
-    cells = _joined([(source + start).load(lanes, k.first_lanes(count * rows - start, lanes)) for start in starts])
+    cells = _joined([(source + start).load(lanes, _mask(count, lanes, rows, start)) for start in starts])
     for row in range(rows):
-        (target + row * target_step).store(cells.shuffle(range(row, rows * lanes, rows)), k.first_lanes(count, lanes))
+        (target + row * target_step).store(cells.shuffle(range(row, rows * lanes, rows)), _mask(count, lanes))
 
 
 @dataclass(frozen=True)
@@ -110,11 +116,17 @@ class Transpose(Kernel):
                 target = k.pointer("target", self.dtype) + k.dot([*coordinates[:-1], j, i], target_strides)
                 reads, writes = k.at_most(read - i, self.most[0]), k.at_most(written - j, self.most[1])
                 if self.tight == "target":
-                    _interleave(source, source_strides[-1], target, self.most[0], writes)
+                    move = functools.partial(_interleave, source, source_strides[-1], target, self.most[0])
+                    self._whole_or_masked(move, writes)
                 elif self.tight == "source":
-                    _deinterleave(source, target, target_strides[-2], self.most[1], reads)
+                    move = functools.partial(_deinterleave, source, target, target_strides[-2], self.most[1])
+                    self._whole_or_masked(move, reads)
                 else:
                     transpose_block(source, source_strides[-1], target, target_strides[-2], reads, writes, self.most)
+
+    def _whole_or_masked(self, move: Callable[[Expr | None], None], count: Expr) -> None:
+        """Only AVX-512 can mask single bytes, so whole vectors go without."""
+        count.k.either(count >= count.k.machine.lanes(self.dtype), lambda: move(None), lambda: move(count))
 
 
 @dataclass(frozen=True)
