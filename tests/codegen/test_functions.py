@@ -65,3 +65,10 @@ def test_powers_of_special_values(generated, exponent):
     x = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, -4, 4], np.float32)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(run(lambda b, x: b.Pow(x, exponent), x, kernels="auto"), x**exponent)
+
+
+@pytest.mark.parametrize("name", ["Elu", "Selu", "Celu", "Softplus", "Softsign", "Mish", "Swish", "Gelu"])
+def test_fused_activations_stay_accurate_near_zero(generated, name):
+    x = np.outer([-1, 1], np.logspace(-20, 0, 200)).astype(np.float32)
+    exact = run(lambda b, x: getattr(b, name)(x), x.astype(np.float64), kernels="numpy")
+    np.testing.assert_allclose(run(lambda b, x: getattr(b, name)(x), x, kernels="auto"), exact, rtol=2e-6)

@@ -111,7 +111,7 @@ def _exponential_unit(name: str, coefficients: Callable[..., tuple[float, float,
 
     def expand(b: Builder, x: Value, **attributes: float) -> Value:
         gain, depth, rate = coefficients(**attributes)
-        return b.Where(x > 0, scaled(x, gain), scaled(b.Exp(scaled(x, rate)) - 1, depth))
+        return b.Where(x > 0, scaled(x, gain), scaled(b.Expm1(scaled(x, rate)), depth))
 
     def kernel(x: np.ndarray, **attributes: float) -> np.ndarray:
         gain, depth, rate = coefficients(**attributes)
