@@ -4,8 +4,9 @@ import importlib
 from pathlib import Path
 
 import opruntime
+from opruntime.autodiff import sweep
 from opruntime.formats.onnx import opsets
-from opruntime.ir import NoGradient, registry, sweep
+from opruntime.ir import NoGradient, registry
 from tests.support import make_graph
 
 CHECKED_ELSEWHERE = {

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 
+from opruntime.autodiff.activity import carries_gradient
+from opruntime.autodiff.sweep import backpropagate
 from opruntime.errors import Error
 from opruntime.ir import Builder, Graph, TensorType, Value
-from opruntime.ir.codes import carries_gradient
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
-from opruntime.ir.sweep import backpropagate
 from opruntime.ops.common import full_like, zeros_like
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Node, NoGradient, Parameter, Schema, TensorType, Value, dims, registry
-from opruntime.ir.sweep import through_stand_in
 from opruntime.ir.types import as_dtype
 from opruntime.ops.common import shape_of, zeros_like
+from opruntime.ops.sweep import Sweep
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -149,10 +149,14 @@ class _Custom:
             _check_type(f"output {position} of its expansion", value.tensor_type, type_, "its shape rule says")
         return values
 
-    def differentiate(self, b: Builder, node: Node, dy: Any, wanted: Sequence[bool]) -> list[Value | None]:
+    def differentiate(
+        self, b: Builder, node: Node, dy: Any, wanted: Sequence[bool], sweep: Sweep
+    ) -> list[Value | None]:
         incoming = registry.as_tuple(dy)
         if self.gradient is None:
-            return through_stand_in(b, lambda *xs: self.expand(b, *xs, **node.attrs), node.inputs, incoming, wanted)
+            return sweep.through_stand_in(
+                b, lambda *xs: self.expand(b, *xs, **node.attrs), node.inputs, incoming, wanted
+            )
         outputs = node.output.builder.all_outputs(node) if self.output_count > 1 else node.outputs
         seeds = tuple(seed or zeros_like(b, y) for seed, y in zip(incoming, outputs))
         inputs = [x and b.adopt(x) for x in node.inputs]

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.autodiff.sweep import backpropagate
 from opruntime.errors import Error
 from opruntime.ir import Builder, Graph, Node, Value
 from opruntime.ir.registry import as_tuple
 from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
-from opruntime.ir.sweep import backpropagate
 from opruntime.kernels.precision import accumulator
 from opruntime.ops.common import cast, scalar, widen, zeros_like
 from opruntime.training.optimizers import Optimizer

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opruntime.autodiff.sweep import through_stand_in
 from opruntime.errors import Error
 from opruntime.formats.caffe2.table import Call, Gradient, registered, translates
 from opruntime.ir import Builder, Node, Value, registry, types
-from opruntime.ir.sweep import through_stand_in
 from opruntime.ops.common import int_vector, scalar, shape_of, size_of, zeros_like
 
 

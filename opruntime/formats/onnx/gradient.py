@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from opruntime.autodiff.sweep import backpropagate
 from opruntime.errors import Error
 from opruntime.ir import Builder, Value
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes
-from opruntime.ir.sweep import backpropagate
 from opruntime.ops.common import full_like, zeros_like
 
 

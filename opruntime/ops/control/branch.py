@@ -16,6 +16,7 @@ from opruntime.ops.control.bodies import CAPTURES, DERIVED, retype
 from opruntime.ops.control.containers import shaped_like
 from opruntime.ops.control.merging import merge, seen_from_outside, settled, shapeless
 from opruntime.ops.control.pullback import by_position, call, pullback, trace
+from opruntime.ops.sweep import Sweep
 
 BRANCHES = ("then_branch", "else_branch")
 
@@ -66,15 +67,17 @@ def _kernel(condition: np.ndarray, *captured: Any, faults: Mapping[str, str] | N
     return tuple(attributes[name](*captured))
 
 
-def _gradient(b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+def _gradient(
+    b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool], sweep: Sweep
+) -> list[Value | None]:
     condition, *captured = node.operands
     branches: dict[str, Graph] = {name: node.attrs[name] for name in _possible(condition, node.attrs["faults"])}
-    flows = [trace(branch, wanted[1:], dys, {}) for branch in branches.values()]
+    flows = [trace(sweep, branch, wanted[1:], dys, {}) for branch in branches.values()]
     wrt = sorted({position for flow in flows for position in flow.inputs})
     seeded = sorted({position for flow in flows for position in flow.outputs})
     if not wrt or not seeded:
         return [None] * len(node.inputs)
-    backward = {name: pullback(branch, seeded, wrt) for name, branch in branches.items()}
+    backward = {name: pullback(sweep, branch, seeded, wrt) for name, branch in branches.items()}
     inputs = [*captured, *(dys[position] for position in seeded)]
     if len(backward) == 1:
         gradients: Sequence[Value] = call(b, next(iter(backward.values())), inputs)

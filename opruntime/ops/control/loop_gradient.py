@@ -10,6 +10,7 @@ from opruntime.ir.registry import as_tuple
 from opruntime.ops.control.bodies import close, declare, split_at
 from opruntime.ops.control.containers import add_gradients, empty_sequence, loop_body, shaped_like, zero_gradient
 from opruntime.ops.control.pullback import by_position, call, inputs_read, pullback, trace
+from opruntime.ops.sweep import Sweep
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,16 @@ class _Tape:
     """Sequences, for the tensors whose shape may change."""
 
 
-def loop_gradient(b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+def loop_gradient(
+    b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool], sweep: Sweep
+) -> list[Value | None]:
     body: Graph = node.attrs["body"]
     carried = _carried_positions(node)
     seeds = [None, *dys]  # by position among the body's outputs
-    flow = trace(body, wanted, seeds, {position - 1: position for position in carried})
+    flow = trace(sweep, body, wanted, seeds, {position - 1: position for position in carried})
     if not flow.inputs or not flow.outputs:
         return [None] * len(node.inputs)
-    step = pullback(body, flow.outputs, flow.inputs)
+    step = pullback(sweep, body, flow.outputs, flow.inputs)
     needed = [position for position in carried if position in inputs_read(step)]
     tape = _record(b, node, needed)
 

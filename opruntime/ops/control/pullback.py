@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 from opruntime.errors import Error
 from opruntime.ir import Builder, Graph, Value
-from opruntime.ir.codes import dependents
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
-from opruntime.ir.sweep import backpropagate
 from opruntime.ops.control.bodies import declare, values_read
 from opruntime.ops.control.containers import gradient_type, zero_gradient
+from opruntime.ops.sweep import Sweep
 
 
-def pullback(body: Graph, seeded: Sequence[int], wrt: Sequence[int]) -> Graph:
+def pullback(sweep: Sweep, body: Graph, seeded: Sequence[int], wrt: Sequence[int]) -> Graph:
     """A graph from the body's inputs, then the gradients of its `seeded` outputs, to those of its inputs `wrt`.
 
     It computes again whatever it needs of the body.
@@ -29,7 +28,7 @@ def pullback(body: Graph, seeded: Sequence[int], wrt: Sequence[int]) -> Graph:
     forward, variables = list(b.nodes), [b.inputs[position] for position in wrt]
     outputs = [copy_of(b, body.outputs[position], copies) for position in seeded]
     seeds = [(y, declare(b, gradient_type(y), "seed")) for y in outputs]
-    gradients = backpropagate(b, forward, seeds, variables)
+    gradients = sweep.backpropagate(b, forward, seeds, variables)
     return b.finish([gradient or zero_gradient(b, x) for gradient, x in zip(gradients, variables)])
 
 
@@ -64,14 +63,16 @@ class Flow:
         return self.carried_outputs + self.other_outputs
 
 
-def trace(body: Graph, wanted: Sequence[bool], seeds: Sequence[Value | None], feeds: dict[int, int]) -> Flow:
+def trace(
+    sweep: Sweep, body: Graph, wanted: Sequence[bool], seeds: Sequence[Value | None], feeds: dict[int, int]
+) -> Flow:
     """Find what lies between a wanted input and a seeded output over any number of iterations.
 
     `feeds` maps each output that is carried to the input that it becomes.
     """
     sources = {x for x, want in zip(body.inputs, wanted) if want}
     while True:
-        active, _ = dependents(body.nodes, sources)
+        active = sweep.active(body.nodes, sources)
         fed = {body.inputs[after] for before, after in feeds.items() if body.outputs[before] in active}
         if fed <= sources:
             break

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from opruntime.ir import Builder, Graph, Node, TensorType, Value
 from opruntime.ir.registry import as_tuple
-from opruntime.ir.sweep import through_stand_in
 from opruntime.ops.control.bodies import close, declare, split_at
 from opruntime.ops.control.containers import loop_body, shaped_like, zero_gradient
 from opruntime.ops.control.pullback import by_position, call, inputs_read, pullback, trace
 from opruntime.ops.control.scan_layout import Walk, read_walks, row_type, split_inputs, walk_attributes
+from opruntime.ops.sweep import Sweep
 
 
 def _as_loop(b: Builder, node: Node, *inputs: Value) -> tuple[Value, ...]:
@@ -45,11 +45,13 @@ def _record(b: Builder, node: Node, needed: Sequence[int]) -> Sequence[Value]:
     return b.apply(node.op, node.inputs, {**node.attrs, "body": recorder, **walk_attributes("output", [])})[count:]
 
 
-def scan_gradient(b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+def scan_gradient(
+    b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool], sweep: Sweep
+) -> list[Value | None]:
     """A Scan the other way, over the recorded states, the scan inputs and the scan outputs' gradients."""
     body: Graph = node.attrs["body"]
     states, scanned, captured = split_inputs(node.inputs, node.attrs)
-    flow = trace(body, wanted, dys, {position: position for position in range(len(states))})
+    flow = trace(sweep, body, wanted, dys, {position: position for position in range(len(states))})
     if not flow.inputs or not flow.outputs:
         return [None] * len(node.inputs)
     input_walks = dict(enumerate(read_walks(node.attrs, "input", len(scanned)), len(states)))
@@ -58,9 +60,9 @@ def scan_gradient(b: Builder, node: Node, dys: Sequence[Value | None], wanted: S
     summed = [position for position in flow.other_inputs if position not in input_walks]
     if any(not isinstance(node.operands[position].type, TensorType) for position in summed):
         # A Scan's state cannot hold the gradient of a captured sequence, and a Loop's can.
-        return through_stand_in(b, functools.partial(_as_loop, b, node), node.inputs, dys, wanted)
+        return sweep.through_stand_in(b, functools.partial(_as_loop, b, node), node.inputs, dys, wanted)
     wrt = flow.carried_inputs + summed + stacked
-    step = pullback(body, flow.outputs, wrt)
+    step = pullback(sweep, body, flow.outputs, wrt)
     needed = sorted(inputs_read(step).intersection(range(len(states))))
 
     starts = [dys[position] or zero_gradient(b, node.outputs[position]) for position in flow.carried_outputs]

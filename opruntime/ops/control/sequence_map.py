@@ -10,6 +10,7 @@ from opruntime.ops.control.bodies import CAPTURES, close, declare, retype, split
 from opruntime.ops.control.containers import add_gradients, empty_sequence, loop_body, shaped_like, zero_gradient
 from opruntime.ops.control.merging import item_type, seen_from_outside
 from opruntime.ops.control.pullback import by_position, call, pullback, trace
+from opruntime.ops.sweep import Sweep
 
 
 def _mapped(inputs: Sequence[Value], captures: int) -> list[int]:
@@ -38,10 +39,12 @@ def _kernel(*inputs: Any, body: Callable[..., Sequence[Any]], captures: int, out
     return tuple([outputs[position] for outputs in results] for position in range(output_count))
 
 
-def _gradient(b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool]) -> list[Value | None]:
+def _gradient(
+    b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool], sweep: Sweep
+) -> list[Value | None]:
     """A Loop over the items, which lists the gradients of the mapped inputs and sums those of the others."""
     inputs, mapped = node.operands, _mapped(node.operands, node.attrs["captures"])
-    flow = trace(node.attrs["body"], wanted, dys, {})
+    flow = trace(sweep, node.attrs["body"], wanted, dys, {})
     if not flow.inputs or not flow.outputs:
         return [None] * len(inputs)
     starts = [
@@ -51,7 +54,7 @@ def _gradient(b: Builder, node: Node, dys: Sequence[Value | None], wanted: Seque
     body, index, condition = loop_body(b)
     items = [body.SequenceAt(x, index) if position in mapped else x for position, x in enumerate(inputs)]
     seeds = [body.SequenceAt(dys[position], index) for position in flow.outputs]
-    shares = call(body, pullback(node.attrs["body"], flow.outputs, flow.inputs), [*items, *seeds])
+    shares = call(body, pullback(sweep, node.attrs["body"], flow.outputs, flow.inputs), [*items, *seeds])
     totals = []
     for position, start, share in zip(flow.inputs, starts, shares):
         total = declare(body, start.type)

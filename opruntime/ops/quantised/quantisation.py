@@ -7,11 +7,11 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.ir import Builder, Node, TensorType, Type, Value, register, types
-from opruntime.ir.sweep import through_stand_in
 from opruntime.ir.types import FLOAT32
 from opruntime.kernels import quantisation
 from opruntime.kernels.quantisation import code_range, varying_axis
 from opruntime.ops.common import cast, int_vector, size_of
+from opruntime.ops.sweep import Sweep
 
 _UINT8 = np.dtype(np.uint8)
 _BYTES = (_UINT8, np.dtype(np.int8))
@@ -23,10 +23,10 @@ def straight_through(unrounded: Callable[..., Any]) -> Callable[..., list[Value 
     `unrounded(builder, node, *inputs as float32)` says what the node would compute if it never rounded.
     """
 
-    def gradient(b: Builder, node: Node, dy: Any, wanted: Sequence[bool]) -> list[Value | None]:
+    def gradient(b: Builder, node: Node, dy: Any, wanted: Sequence[bool], sweep: Sweep) -> list[Value | None]:
         inputs = [x and cast(b, x, FLOAT32) for x in node.inputs]
         seeds = [seed and cast(b, seed, FLOAT32) for seed in (dy if isinstance(dy, tuple) else (dy,))]
-        return through_stand_in(b, lambda *floats: unrounded(b, node, *floats), inputs, seeds, wanted)
+        return sweep.through_stand_in(b, lambda *floats: unrounded(b, node, *floats), inputs, seeds, wanted)
 
     return gradient
 

@@ -1,14 +1,15 @@
-"""The reverse sweep. It lives beside the Builder because the gradient makers of If, Loop and Scan run it on bodies."""
+"""The reverse sweep: from the seeds back to the sources, one gradient maker at a time."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
+from opruntime.autodiff.activity import casts_quantised, dependents, obstacle, takes_floats
 from opruntime.errors import Error
 from opruntime.ir import types
 from opruntime.ir.builder import KERNEL_FAULTS, Builder
-from opruntime.ir.codes import casts_codes, dependents, obstacle, takes_floats
 from opruntime.ir.graph import Node, Value
 from opruntime.ir.registry import NoGradient, as_tuple, keywords, takes_keyword
+from opruntime.ops.sweep import Sweep
 
 
 def backpropagate(
@@ -18,16 +19,16 @@ def backpropagate(
 
     `nodes` are the forward nodes in order; they belong to `b` or to a Builder around it.
     """
-    active, codes = dependents(nodes, wrt)
+    active, quantised = dependents(nodes, wrt)
     gradients: dict[Value, Value] = {}
     outer_name, outer_gradient, b.makes_gradient = b.node_name, b.makes_gradient, True
     for target, seed in seeds:
-        _accumulate(b, gradients, target, _cast(b, seed, types.FLOAT32) if target in codes else seed)
+        _accumulate(b, gradients, target, _cast(b, seed, types.FLOAT32) if target in quantised else seed)
     for node in reversed(nodes):
         wanted = [value in active for value in node.inputs]
         if any(wanted) and any(value in gradients for value in node.outputs):
             b.node_name = node.name and f"{node.name}_grad"
-            for value, share in zip(node.inputs, _input_gradients(b, node, gradients, wanted, codes)):
+            for value, share in zip(node.inputs, _input_gradients(b, node, gradients, wanted, quantised)):
                 if value is not None and share is not None:
                     _accumulate(b, gradients, value, share)
     b.node_name, b.makes_gradient = outer_name, outer_gradient
@@ -44,17 +45,17 @@ def _accumulate(b: Builder, gradients: dict[Value, Value], value: Value, share: 
 
 
 def _input_gradients(
-    b: Builder, node: Node, gradients: Mapping[Value, Value], wanted: Sequence[bool], codes: Set[Value]
+    b: Builder, node: Node, gradients: Mapping[Value, Value], wanted: Sequence[bool], quantised: Set[Value]
 ) -> list[Value | None]:
-    maker, reason = node.op.gradient, obstacle(node, codes)
+    maker, reason = node.op.gradient, obstacle(node, quantised)
     if isinstance(maker, NoGradient) and maker.zero and reason is None:
         return []
     incoming = [gradients.get(value) for value in node.outputs]
     try:
         if reason is not None:
             raise Error(reason)
-        if node.op.quantised or not codes.isdisjoint(node.inputs):
-            return _through_codes(b, node, incoming, wanted, codes)
+        if node.op.quantised or not quantised.isdisjoint(node.inputs):
+            return _through_quantised(b, node, incoming, wanted, quantised)
         if callable(maker):
             shares = _call_maker(b, node, incoming, wanted)
         elif maker is None and node.op.expand is not None:
@@ -76,7 +77,8 @@ def _call_maker(b: Builder, node: Node, incoming: list[Value | None], wanted: Se
     assert callable(maker)
     several = len(formal) > 1 or formal[0].arity == "variadic"
     dy = (*incoming, *[None] * (len(formal) - len(incoming))) if several else incoming[0]
-    result = maker(b, node, dy, wanted=wanted) if takes_keyword(maker, "wanted") else maker(b, node, dy)
+    offered = {"wanted": wanted, "sweep": _SWEEP}
+    result = maker(b, node, dy, **{name: value for name, value in offered.items() if takes_keyword(maker, name)})
     return result if isinstance(result, list) else list(as_tuple(result))
 
 
@@ -106,16 +108,16 @@ def through_stand_in(
     return [next(found) if want else None for want in wanted]
 
 
-def _through_codes(
-    b: Builder, node: Node, incoming: list[Value | None], wanted: Sequence[bool], codes: Set[Value]
+def _through_quantised(
+    b: Builder, node: Node, incoming: list[Value | None], wanted: Sequence[bool], quantised: Set[Value]
 ) -> list[Value | None]:
-    """An operator that knows nothing of codes is differentiated as if it had run on their float32 values."""
+    """An operator that knows nothing of quantisation is differentiated as if it had run on float32 values."""
     if node.op.quantised:
         shares = _call_maker(b, node, incoming, wanted)
-    elif casts_codes(node, codes):
+    elif casts_quantised(node, quantised):
         shares = [incoming[0]]
     else:
-        dtypes = {value.dtype for value in node.operands if value in codes}
+        dtypes = {value.dtype for value in node.operands if value in quantised}
         inputs = [
             _cast(b, x, types.FLOAT32) if x and x.dtype in dtypes and takes_floats(node, position) else x
             for position, x in enumerate(node.inputs)
@@ -124,7 +126,7 @@ def _through_codes(
             b, lambda *floats: b.add_node(node.op, floats, node.attrs, len(node.outputs)), inputs, incoming, wanted
         )
     return [
-        _cast(b, share, types.FLOAT32 if x in codes else x.dtype) if x and share and want else None
+        _cast(b, share, types.FLOAT32 if x in quantised else x.dtype) if x and share and want else None
         for x, share, want in zip(node.inputs, shares, wanted)
     ]
 
@@ -140,3 +142,14 @@ def _unbroadcast(b: Builder, node: Node, x: Value | None, share: Value | None) -
         return share
     static = x.has_rank and all(isinstance(size, int) for size in x.dims)
     return b.SumToShape(share, list(x.dims) if static else b.Shape(x))
+
+
+class _Sweep:
+    backpropagate = staticmethod(backpropagate)
+    through_stand_in = staticmethod(through_stand_in)
+
+    def active(self, nodes: Sequence[Node], sources: Iterable[Value]) -> set[Value]:
+        return dependents(nodes, sources)[0]
+
+
+_SWEEP: Sweep = _Sweep()
