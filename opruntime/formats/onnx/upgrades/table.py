@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +35,9 @@ class Call:
 
     def build(self, b: Builder) -> tuple[Value, ...]:
         """Apply the rules that remain, oldest first, and add the node. A rule calls this to work on the outputs."""
-        for before, rule in _rules.get((self.domain, self.name), [])[self.rules_applied :]:
+        key = self.domain, self.name
+        is_custom = key in _translated and registry.find(self.name, self.domain) is not None  # the program's own wins
+        for before, rule in [] if is_custom else _rules.get(key, [])[self.rules_applied :]:
             self.rules_applied += 1
             if self.opset < before and (outputs := rule(b, self)) is not None:
                 return registry.as_tuple(outputs)
@@ -70,11 +73,13 @@ def upgrade(*names: str, before: float = math.inf, domain: str = "") -> Callable
     return add
 
 
-def translate(name: str) -> Callable[[Rule], Rule]:
+def translate(name: str, domain: str = "") -> Callable[[Rule], Rule]:
     """Register the rule that builds an operator which has no record, in every opset."""
-    _translated.add(("", name))
-    return upgrade(name)
+    _translated.add((domain, name))
+    return upgrade(name, domain=domain)
 
 
 def is_translated(domain: str, name: str) -> bool:
+    if (domain, name) not in _translated and registry.find(name, domain) is None:
+        importlib.import_module("opruntime.formats.onnx.microsoft")  # a standard file need not wait for this to load
     return (domain, name) in _translated
