@@ -20,6 +20,10 @@ FeedMaker = Callable[[np.random.Generator, int], Feeds]
 Writer = Callable[["Workload", Path], None]
 
 
+def models_folder() -> Path:
+    return Path(os.environ.get("OPRUNTIME_MODELS_DIR", "~/.cache/opruntime-models")).expanduser()
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -29,7 +33,7 @@ class Workload:
 
     def path(self) -> Path:
         """The ONNX file, made on first use."""
-        folder = Path(os.environ.get("OPRUNTIME_MODELS_DIR", "~/.cache/opruntime-models")).expanduser()
+        folder = models_folder()
         path = folder / f"{self.name}.onnx"
         if not path.exists():
             folder.mkdir(parents=True, exist_ok=True)
