@@ -11,3 +11,6 @@ expanded_nodes: int = 1_000_000
 
 folded_bytes: int = 2**30
 """How much constant folding may add to a model. Past it, nodes are left to compute on each run."""
+
+cache_bytes: int = 2**30
+"""How much the cache of kernels and plans may hold on disk. Past it, the entries that were used longest ago go."""

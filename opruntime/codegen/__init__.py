@@ -1,5 +1,5 @@
 """Generated vector code. Nothing here knows a graph.
 
 The kernels themselves are in `kinds`. The modules beside it are what they are written in (`language`, `functions`,
-`formula`, `kernel`), compiled by (`machine`, `compiler`, `disk_cache`, `lock`) and run by (`team`).
+`formula`, `kernel`), compiled by (`machine`, `compiler`, `lock`) and run by (`team`).
 """

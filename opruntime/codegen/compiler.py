@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opruntime.codegen import disk_cache
+from opruntime import cache
 from opruntime.codegen.kernel import Routine, Slot, Task
 from opruntime.codegen.lock import planning_lock
 from opruntime.codegen.machine import Machine
@@ -58,12 +58,12 @@ def _link(routine: Routine, machine: Machine) -> Compiled:
     whole_machine = (type(machine), vars(machine) | {"features": sorted(machine.features)})  # a set's order varies
     identity = (_GENERATOR, __version__, whole_machine, routine)
     name = "k" + hashlib.sha256(repr(identity).encode()).hexdigest()
-    entry = disk_cache.read(name)
+    entry = cache.read(name)
     if entry is None:
         function = routine.function(machine)
         interface = (list(function.slots), function.may_fault) if isinstance(function, Task) else ([], False)
         entry = json.dumps(interface).encode() + b"\n" + compile_object(function.source(name), machine)
-        disk_cache.write(name, entry)
+        cache.write(name, entry)
     header, _, code = entry.partition(b"\n")
     slots, may_fault = json.loads(header)
     engine = _engine()

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import opruntime
-from opruntime.codegen import compiler, disk_cache, machine, team
+from opruntime import cache
+from opruntime.codegen import compiler, machine, team
 from tests.runtime.models import layer, layer_result, rows, run_script
 from tests.support import assert_close
 
@@ -72,25 +73,40 @@ def test_a_cache_that_cannot_be_written_is_done_without(compilations, folder):
 def test_a_failed_write_leaves_no_draft(folder):
     (folder / "key").mkdir(parents=True, mode=0o700)
     folder.chmod(0o700)
-    disk_cache.write("key", b"code")
-    assert (disk_cache.read("key"), os.listdir(folder)) == (None, ["key"])
+    cache.write("key", b"code")
+    assert (cache.read("key"), os.listdir(folder)) == (None, ["key"])
 
 
 @needs_owners
 def test_the_cache_is_private(folder):
-    disk_cache.write("key", b"code")
+    cache.write("key", b"code")
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, folder / "key")] == [0o700, 0o600]
 
 
 @needs_owners
 def test_code_that_others_could_have_written_is_not_run(folder, monkeypatch):
-    disk_cache.write("key", b"code")
+    cache.write("key", b"code")
     folder.chmod(0o777)
-    assert disk_cache.read("key") is None
+    assert cache.read("key") is None
     folder.chmod(0o700)
-    assert disk_cache.read("key") == b"code"
-    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
-    assert disk_cache.read("key") is None
+    assert cache.read("key") == b"code"
+    if os.geteuid() == 0:  # what root put there, as in a container's image, is for everyone
+        monkeypatch.setattr(os, "geteuid", lambda: 1000)
+        assert cache.read("key") == b"code"
+        os.chown(folder, 1001, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    assert cache.read("key") is None
+
+
+def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setattr(opruntime.limits, "cache_bytes", 1 << 17)
+    for number in range(40):
+        cache.write(f"key{number}", bytes(10_000))
+        os.utime(folder / f"key{number}", (number, number))
+        assert cache.read("key0") is not None
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 1 << 17
+    assert (cache.read("key1"), cache.read("key39")) == (None, bytes(10_000))
 
 
 def test_processes_fill_one_cache_at_once(compilations):

@@ -1,0 +1,91 @@
+"""Kernels and plans on disk. The cache only ever saves time: whatever is wrong with an entry, it is made again."""
+
+import contextlib
+import hashlib
+import os
+import time
+from typing import Literal
+
+from opruntime import limits
+
+Kind = Literal["kernels", "plans"]
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_FRESH_SECONDS = 3600  # an entry's time of last use is kept to this precision, so that most reads write nothing
+_BLOCK = 4096  # what the smallest file takes on a disk
+_SLACK = 16  # the cache is measured after about this share of its limit has been written
+
+
+def read(key: str, kind: Kind = "kernels") -> bytes | None:
+    with contextlib.suppress(OSError), open(os.path.join(_trusted(_folder(kind)), key), "rb") as file:
+        digest, entry = file.read(_DIGEST_BYTES), file.read()
+        if digest == _digest(key, entry):
+            if time.time() - os.fstat(file.fileno()).st_mtime > _FRESH_SECONDS:
+                with contextlib.suppress(OSError):  # the cache may be read-only
+                    os.utime(file.name)
+            return entry
+    return None
+
+
+def write(key: str, entry: bytes, kind: Kind = "kernels") -> bool:
+    """Say whether it was stored. Other processes see the whole entry or none of it."""
+    folder, digest, size = _folder(kind), _digest(key, entry), max(len(entry), _BLOCK)
+    if size > limits.cache_bytes // 4:
+        return False
+    draft = os.path.join(folder, f"draft{os.urandom(8).hex()}")
+    try:
+        os.makedirs(root(), 0o700, exist_ok=True)
+        os.makedirs(folder, 0o700, exist_ok=True)
+        _trusted(folder)
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.writelines((digest, entry))
+        os.replace(draft, os.path.join(folder, key))
+    except OSError:
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+    # Processes keep no common count, so the digest draws lots for which writes measure the cache.
+    if int.from_bytes(digest) % (limits.cache_bytes // _SLACK) < size:
+        _trim()
+    return True
+
+
+def root() -> str:
+    home = os.path.expanduser("~")  # which stays "~" for a user who has none
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.join(os.devnull if home == "~" else home, ".cache")
+    return os.environ.get("OPRUNTIME_CACHE_DIR") or os.path.join(caches, "opruntime")
+
+
+def _folder(kind: Kind) -> str:
+    return os.path.join(root(), kind)
+
+
+def _digest(key: str, entry: bytes) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(entry)
+    return digest.digest()
+
+
+def _trusted(folder: str) -> str:
+    """Entries hold code that this process will run, so only its user or root may be able to write them."""
+    status = os.stat(folder)
+    if hasattr(os, "geteuid") and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022):
+        raise PermissionError(folder)
+    return folder
+
+
+def _trim() -> None:
+    """Remove the entries that were used longest ago, leaving room for what is written before the next time."""
+    entries = []
+    for kind in ("kernels", "plans"):
+        with contextlib.suppress(OSError):
+            for entry in os.scandir(_trusted(_folder(kind))):
+                with contextlib.suppress(OSError):
+                    entries.append((entry.stat().st_mtime, max(entry.stat().st_size, _BLOCK), entry.path))
+    room = limits.cache_bytes - 4 * limits.cache_bytes // _SLACK
+    for _, size, path in sorted(entries, reverse=True):
+        room -= size
+        if room < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
