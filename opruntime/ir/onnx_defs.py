@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,19 +19,49 @@ from opruntime.ir.types import MapType, OptionalType, SequenceType, TensorType, 
 _ARITIES: dict[str, Any] = {"Single": "one", "Optional": "optional", "Variadic": "variadic"}
 _KINDS = {"sparse_tensor": "tensor", "type_proto": "type"}
 
+DIALECT = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
+"""The opsets whose meanings the records have. What a newer onnx package changes after them is not taken up."""
+
+# An operator that an older onnx package lacks is absent, except these, which gradients and expansions are built from.
+# They borrow a signature, and are exported as for any opset that lacks them.
+_SAME_SIGNATURE = {"Log1p": "Log", "Expm1": "Exp", "CumProd": "CumSum"}
+# Records take these attributes, which came after the oldest onnx package that is supported.
+_LATE_ATTRIBUTES = {
+    "Attention": {"left_window_size": Attribute("int", -1), "right_window_size": Attribute("int", -1)},
+    "HammingWindow": {"alpha": Attribute("float", 0.54), "beta": Attribute("float", 0.46)},
+    "MeanVarianceNormalization": {"epsilon": Attribute("float", 1e-9)},
+    "Range": {"stash_type": Attribute("int", 1)},
+    "SpaceToDepth": {"mode": Attribute("string", "DCR")},
+}
+
+
+def has(name: str, domain: str) -> bool:
+    return name in _SAME_SIGNATURE or onnx.defs.has(name, DIALECT[domain], domain)
+
+
+def definition_of(name: str, domain: str) -> onnx.defs.OpSchema:
+    """A standard operator as the dialect has it, or as it last was before it was deprecated."""
+    if not onnx.defs.has(name, domain):
+        name = _SAME_SIGNATURE[name]
+    definition = onnx.defs.get_schema(name, DIALECT[domain], domain)
+    return onnx.defs.get_schema(name, definition.since_version - 1, domain) if definition.deprecated else definition
+
 
 def schema(name: str, domain: str) -> Schema:
-    """The newest signature of a standard operator, or its last before it was deprecated."""
-    definition = onnx.defs.get_schema(name, domain)
-    if definition.deprecated:
-        definition = onnx.defs.get_schema(name, definition.since_version - 1, domain)
-    return convert_schema(definition)
+    found = convert_schema(definition_of(name, domain))
+    attributes = {**_LATE_ATTRIBUTES.get(name, {}), **found.attributes}
+    return dataclasses.replace(found, doc=f"ONNX's {name}.", attributes=attributes)
 
 
 def convert_schema(definition: onnx.defs.OpSchema) -> Schema:
+    constraints = {
+        constraint.type_param_str: constraint.allowed_type_strs for constraint in definition.type_constraints
+    }
+
     def parameter(formal: Any) -> Parameter:
+        names = constraints.get(formal.type_str, [formal.type_str])  # onnx 1.20 cannot give `formal.types`
         # ONNX writes a map's tensor values both with and without "tensor(...)", so maps are left to the shape rule.
-        allowed = None if any("map(" in name for name in formal.types) else frozenset(formal.types)
+        allowed = None if any("map(" in name for name in names) else frozenset(names)
         group = formal.type_str if formal.is_homogeneous else None
         return Parameter(formal.name, allowed, group, _ARITIES[formal.option.name])
 
@@ -88,7 +119,7 @@ def infer(
     name: str, domain: str, inputs: Sequence[Value | None], attributes: Mapping[str, Any], output_count: int
 ) -> list[Type]:
     """ONNX's own shape inference. It keeps symbolic sizes that pass through unchanged, and loses arithmetic on them."""
-    definition = onnx.defs.get_schema(name, domain)
+    definition = definition_of(name, domain)
     aliases: dict[Dim, str] = {}
 
     def spell(size: Dim) -> int | str:
@@ -102,7 +133,9 @@ def infer(
         if value.const is not None and value.const.size <= 64
     }
     input_names = ["" if value is None else f"input{position}" for position, value in enumerate(inputs)]
-    node = onnx.helper.make_node(name, input_names, [f"output{i}" for i in range(output_count)], domain=domain)
+    node = onnx.helper.make_node(
+        definition.name, input_names, [f"output{i}" for i in range(output_count)], domain=domain
+    )
     for key, formal in definition.attributes.items():
         if (value := attributes.get(key)) is not None and not isinstance(value, Graph):
             if isinstance(value, np.ndarray):

@@ -10,8 +10,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
-
 from opruntime.errors import Error, did_you_mean
 from opruntime.ir import onnx_defs
 from opruntime.ir.schema import Attribute, Parameter, Schema
@@ -122,7 +120,7 @@ class Operator:
         schema = self.schema
         attributes = [name if a.required else f"{name}={a.default!r}" for name, a in schema.attributes.items()]
         arguments = ", ".join([*(parameter.name for parameter in schema.inputs), *attributes])
-        text = onnx.defs.get_schema(self.name, self.domain).doc if self.standard else schema.doc
+        text = onnx_defs.definition_of(self.name, self.domain).doc if self.standard else schema.doc
         return f"{self.name}({arguments}) -> {', '.join(p.name for p in schema.outputs)}\n\n{str(text).strip()}"
 
     def __repr__(self) -> str:
@@ -134,15 +132,17 @@ _by_name: dict[str, Operator] = {}
 
 
 def register(name: str, schema: Schema | None = None, **fields: Any) -> Operator:
-    """Add an operator: a standard one by its name alone, or one of our own with its schema."""
+    """Add an operator: a standard one by its name alone, or one of our own with its schema.
+
+    A standard operator that the installed onnx package lacks is left out.
+    """
     domain = fields.pop("domain", "" if schema is None else OWN_DOMAIN)
     if (domain, name) in _operators:
         raise Error(f"operator {name!r} is already registered in domain {domain!r}")
-    if schema is None and not onnx.defs.has(name, domain):
-        raise Error(f"ONNX has no operator {name!r}, so it needs a schema")
     unique = f"{domain}.{name}" if name in _by_name else name
     record = Operator(name=unique, op_type=name, domain=domain, signature=schema, **fields)
-    _operators[domain, name] = _by_name[unique] = record
+    if schema is not None or onnx_defs.has(name, domain):
+        _operators[domain, name] = _by_name[unique] = record
     return record
 
 

@@ -277,8 +277,8 @@ def _opset_of(domain: str, versions: Mapping[str, int]) -> int:
         return 1  # a custom operator has one meaning
     if domain not in versions:
         raise Error(f"the model imports no opset for the domain {domain or 'ai.onnx'!r}")
-    if not 1 <= versions[domain] <= opsets.NEWEST[domain]:
-        known = f"1 to {opsets.NEWEST[domain]}"
+    if not 1 <= versions[domain] <= opsets.INSTALLED[domain]:
+        known = f"with onnx {onnx.__version__}, 1 to {opsets.INSTALLED[domain]}"
         raise Error(f"the model uses opset {versions[domain]} of {domain or 'ai.onnx'!r}, and {known} are supported")
     return versions[domain]
 

@@ -12,7 +12,10 @@ from opruntime.ir import onnx_defs
 from opruntime.ir.schema import Schema
 
 ML, PREVIEW, TRAINING = "ai.onnx.ml", "ai.onnx.preview", "ai.onnx.preview.training"
-NEWEST = {"": onnx.defs.onnx_opset_version(), ML: onnx.defs.onnx_ml_opset_version(), PREVIEW: 1, TRAINING: 1}
+INSTALLED = {"": onnx.defs.onnx_opset_version(), ML: onnx.defs.onnx_ml_opset_version(), PREVIEW: 1, TRAINING: 1}
+"""The last opsets that can be read: those of the onnx package."""
+NEWEST = {domain: min(opset, onnx_defs.DIALECT[domain]) for domain, opset in INSTALLED.items()}
+"""The last opsets in which every operator's meaning is known, and so the last that can be written."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,10 @@ def version(domain: str, name: str, opset: int) -> Version | None:
     if domain not in NEWEST or not onnx.defs.has(name, opset, domain):
         return None
     definition = onnx.defs.get_schema(name, opset, domain)
+    if definition.since_version > NEWEST[domain]:
+        raise Error(
+            f"opset {definition.since_version} defines it anew, and its meaning is known up to {NEWEST[domain]}"
+        )
     schema = onnx_defs.convert_schema(definition)
     return Version(
         schema,

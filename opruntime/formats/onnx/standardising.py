@@ -24,7 +24,7 @@ _LAST_TYPE_OF_OPSET = {
     23: TensorProto.FLOAT4E2M1,
     24: TensorProto.FLOAT8E8M0,
     25: TensorProto.INT2,
-    28: TensorProto.FLOAT6E3M2,
+    28: max(TensorProto.DataType.values()),  # FLOAT6E3M2, if the onnx package has it
 }
 
 

@@ -21,7 +21,7 @@ def register_with_float64(name: str, expand: Callable[..., Any], **fields: Any) 
 
     inputs = tuple(
         dataclasses.replace(parameter, allowed=FLOATS) if FLOATS.issuperset(parameter.allowed or ()) else parameter
-        for parameter in onnx_defs.schema(name, "").inputs
+        for parameter in (onnx_defs.schema(name, "").inputs if onnx_defs.has(name, "") else ())
     )
     register(name, inputs=inputs, expand=expand, export=export, **fields)
 
