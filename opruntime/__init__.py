@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from opruntime import limits
+from opruntime import limits, ops, providers
 from opruntime.errors import Error
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getattr__`
@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getat
     from opruntime.runtime import Session
     from opruntime.tools.gradient_check import check_gradients
     from opruntime.training import SGD, AdamW, Trainer
+
+providers.operators.append(ops.provide)
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {

@@ -1,8 +1,8 @@
-"""Bets that a plan makes about symbolic sizes.
+"""What a plan assumes about symbolic sizes.
 
-A graph's types hold for every feed. A plan may do better by betting, for instance that two sizes which broadcast
-together are equal. Each bet leaves a guard that is checked on every run; when one fails, the session plans again with
-that run's sizes as examples.
+A graph's types hold for every feed. A plan may do better by assuming, for instance that two sizes which broadcast
+together are equal. Each assumption leaves a guard that is checked on every run; when one fails, the session plans again
+with that run's sizes as examples.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Assumptions:
     guesses: dict[Atom, int] = field(default_factory=dict)
 
     volatile: set[Atom] = field(default_factory=set)
-    """Counts, such as NonZero's, that may be anything from run to run. A bet may only match one with another size."""
+    """Counts, such as NonZero's, that may be anything from run to run. They are only ever assumed equal to a size."""
 
     def estimate(self, size: Dim) -> int:
         """A likely value, for choosing among algorithms that are all correct."""
@@ -45,14 +45,14 @@ class Assumptions:
             return 1
 
     def equal(self, a: Dim, b: Dim) -> bool:
-        """Bet that a == b, unless that is known to be false."""
-        return a == b or (not dims.differ(a, b) and self._bet(a - b, exact=True))
+        """Assume that a == b, unless that is known to be false."""
+        return a == b or (not dims.differ(a, b) and self._assume(a - b, exact=True))
 
     def at_least(self, a: Dim, b: Dim) -> bool:
-        """Bet that a >= b, unless that is known to be false."""
-        return dims.at_least(a, b) or (not dims.below(a, b) and self._bet(a - b, exact=False))
+        """Assume that a >= b, unless that is known to be false."""
+        return dims.at_least(a, b) or (not dims.below(a, b) and self._assume(a - b, exact=False))
 
-    def _bet(self, size: Dim, exact: bool) -> bool:
+    def _assume(self, size: Dim, exact: bool) -> bool:
         assert isinstance(size, Size)
         symbols = dims.symbols(size)
         if not self.volatile.isdisjoint(symbols) and not (exact and len(symbols) > 1):
@@ -66,7 +66,7 @@ class Assumptions:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Let shape rules bet while a plan is being made."""
+        """Let shape rules assume while a plan is being made."""
         token = current.set(self)
         try:
             yield

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -64,16 +65,25 @@ class Builder:
         self._reserved: set[str] = set()
         self._serials = itertools.count(1)
 
-    @staticmethod
-    def from_graph(graph: Graph) -> Builder:
+    @classmethod
+    def from_graph(cls, graph: Graph) -> Self:
         """A Builder that holds a copy of the graph, so that nodes can be added. `value` finds its values."""
-        from opruntime.ir import rewriting  # which is written with the Builder
-
         if not isinstance(graph, Graph):
             raise Error(f"from_graph takes a Graph, not {type(graph).__name__}; use opruntime.load")
-        b, copies = rewriting.start_copy(graph)
-        rewriting.copy_nodes(b, graph.nodes, copies)
-        b._copied = {name: rewriting.copy_of(b, value, copies) for name, value in graph.values.items()}
+        b = cls()
+        b.metadata, b.defaults = graph.metadata, dict(graph.defaults)
+        b.reserve(graph.values)
+        copies = {value: b.input(value.name, value.type) for value in graph.inputs}
+        for value in graph.constants:
+            copies[value] = b.constant(value.contents, value.name)
+        for value, copy in copies.items():
+            copy.contents, copy.is_weight = value.contents, value.is_weight
+        for node in graph.nodes:
+            b.node_name, b.makes_gradient = node.name, node.is_gradient
+            outputs = b.add_node(node.op, [x and copies[x] for x in node.inputs], node.attrs, len(node.outputs))
+            copies.update((old, b.rename(new, old.name)) for old, new in zip(node.outputs, outputs))
+        b.node_name, b.makes_gradient = "", False
+        b._copied = {name: copies[value] for name, value in graph.values.items()}
         return b
 
     def value(self, name: str) -> Value:
@@ -111,11 +121,11 @@ class Builder:
         value.is_constant, value.is_weight = True, name is not None
         return value
 
-    def subgraph(self, name: str = "body") -> Builder:
+    def subgraph(self, name: str = "body") -> Self:
         """A Builder for a branch or loop body. It may use this one's values."""
         if self.depth >= limits.nesting_depth:
             raise Error(f"subgraphs nest more than {limits.nesting_depth} deep (opruntime.limits.nesting_depth)")
-        child = Builder(name)
+        child = type(self)(name)
         child.parent, child.depth, child.makes_gradient = self, self.depth + 1, self.makes_gradient
         return child
 
@@ -131,12 +141,16 @@ class Builder:
         if name.startswith("_"):
             raise AttributeError(name)
         try:
-            return _Method(self, registry.lookup(name))
+            op = registry.lookup(name)
         except Error as error:
             raise UnknownOperatorError(str(error)) from None
+        # A program may have given its own operator a name that a built-in took later. Each side keeps its meaning.
+        if op.custom and sys._getframe(1).f_globals.get("__name__", "").startswith("opruntime."):
+            op = registry.built_in(name) or op
+        return _Method(self, op)
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *(op.name for op in registry.operators())]
+        return [*super().__dir__(), *registry.method_names()]
 
     # The rest serves importers, passes and gradient makers.
 
@@ -178,7 +192,7 @@ class Builder:
             contents = inference.output_contents(node, inferred)
         except KERNEL_FAULTS as error:
             raise node.error(error) from (None if isinstance(error, Error) else error)
-        stem = op.name.lower()
+        stem = op.op_type.lower()
         node.outputs = tuple(self._new_value(type_, None, known, stem) for type_, known in zip(inferred, contents))
         for value in node.outputs:
             value.producer = node
@@ -189,7 +203,7 @@ class Builder:
         """Every output of one of this Builder's nodes, adding the optional ones that were not asked for."""
         inferred = inference.output_types(self, node, len(node.op.schema.outputs))
         for type_ in inferred[len(node.outputs) :]:
-            node.outputs += (self._new_value(type_, None, stem=node.op.name.lower()),)
+            node.outputs += (self._new_value(type_, None, stem=node.op.op_type.lower()),)
             node.outputs[-1].producer = node
         return node.outputs
 

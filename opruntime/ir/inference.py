@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import dims, onnx_defs, shapes
+from opruntime.ir import dims, shapes
 from opruntime.ir.graph import Node, UnknownRankError, Value
 from opruntime.ir.registry import as_tuple, keywords
 from opruntime.ir.types import STRING, TensorType, Type
@@ -46,13 +46,19 @@ def _apply_rule(builder: Builder, node: Node, count: int | None) -> Sequence[Typ
         scratch = builder.subgraph()
         inputs = [value and scratch.adopt(value) for value in node.inputs]
         return [value.type for value in as_tuple(op.expand(scratch, *inputs, **keywords(op.expand, node.attrs, count)))]
-    return onnx_defs.infer(op.name, op.domain, node.inputs, node.attrs, count or 1)
+    return _onnx_rule(node, count or 1)
+
+
+def _onnx_rule(node: Node, count: int) -> Sequence[Type]:
+    from opruntime.ir import onnx_defs  # importing onnx is slow
+
+    return onnx_defs.infer(node.op.name, node.op.domain, node.inputs, node.attrs, count)
 
 
 def _without_ranks(node: Node, count: int) -> Sequence[Type]:
     first = node.operands[0]
     if node.op.standard and first.type.onnx_name not in node.op.also_takes:
-        return onnx_defs.infer(node.op.name, node.op.domain, node.inputs, node.attrs, count)
+        return _onnx_rule(node, count)
     return [TensorType(first.dtype, None)] * count
 
 

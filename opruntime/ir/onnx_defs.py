@@ -82,11 +82,11 @@ def convert_schema(definition: onnx.defs.OpSchema) -> Schema:
     )
 
 
-def type_to_proto(type_: Type, spell: Callable[[Dim], int | str | None] = dims.public) -> onnx.TypeProto:
+def type_to_proto(type_: Type, write: Callable[[Dim], int | str | None] = dims.public) -> onnx.TypeProto:
     if isinstance(type_, TensorType):
-        shape = None if type_.dims is None else [spell(size) for size in type_.dims]
+        shape = None if type_.dims is None else [write(size) for size in type_.dims]
         return onnx.helper.make_tensor_type_proto(types.onnx_code(type_.dtype), shape)
-    element = type_to_proto(type_.element, spell)
+    element = type_to_proto(type_.element, write)
     if isinstance(type_, MapType):
         return onnx.helper.make_map_type_proto(types.onnx_code(type_.key), element)
     if isinstance(type_, SequenceType):
@@ -122,11 +122,11 @@ def infer(
     definition = definition_of(name, domain)
     aliases: dict[Dim, str] = {}
 
-    def spell(size: Dim) -> int | str:
+    def write(size: Dim) -> int | str:
         return size if isinstance(size, int) else aliases.setdefault(size, f"size{len(aliases)}")
 
     present = {f"input{position}": value for position, value in enumerate(inputs) if value is not None}
-    input_types = {key: type_to_proto(value.type, spell) for key, value in present.items()}
+    input_types = {key: type_to_proto(value.type, write) for key, value in present.items()}
     known = {
         key: onnx.numpy_helper.from_array(value.const)
         for key, value in present.items()

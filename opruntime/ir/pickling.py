@@ -1,4 +1,8 @@
-"""How graphs are pickled and copied: as flat tables, since following their links would recurse once for each node."""
+"""How graphs are pickled and copied: as flat tables, since following their links would recurse once for each node.
+
+Stored pickles name the functions here, so those keep their names and parameters. A node gets the defaults of any
+attributes that its operator has gained since it was pickled.
+"""
 
 import copyreg
 from collections.abc import Mapping, Sequence
@@ -43,6 +47,7 @@ def _graph(
         _freeze(contents)
     for op, reads, attrs, name, writes, is_gradient in nodes:
         operands = tuple(None if number is None else made[number] for number in reads)
+        attrs = {key: attrs.get(key, formal.default) for key, formal in op.schema.attributes.items()} | dict(attrs)
         b.nodes.append(Node(op, operands, attrs, name, tuple(made[number] for number in writes), is_gradient))
         for value in b.nodes[-1].outputs:
             value.producer = b.nodes[-1]
@@ -73,11 +78,15 @@ def _atom(name: str | None, function: str | None, arguments: tuple[Dim, ...]) ->
     return next(iter(size.terms))[0]
 
 
+def _built_in(name: str, domain: str) -> registry.Operator:
+    return registry.built_in(name, domain) or registry.lookup(name, domain)
+
+
 def _size(terms: Sequence[tuple[Sequence[Atom], int]]) -> Dim:
     return sum(factor * dims.product(Size({(atom,): 1}) for atom in monomial) for monomial, factor in terms)
 
 
 copyreg.pickle(Graph, _reduce_graph)
-copyreg.pickle(registry.Operator, lambda op: (registry.lookup, (op.op_type, op.domain)))
+copyreg.pickle(registry.Operator, lambda op: (registry.lookup if op.custom else _built_in, (op.op_type, op.domain)))
 copyreg.pickle(Atom, lambda atom: (_atom, (atom.name, atom.function, atom.arguments)))
 copyreg.pickle(Size, lambda size: (_size, (list(size.terms.items()),)))  # type: ignore[arg-type,return-value]

@@ -5,16 +5,16 @@ from opruntime.ir.dims import Dim
 
 
 def at_least(a: Dim, b: Dim) -> bool:
-    """Whether a >= b, by proof or by a bet."""
+    """Whether a >= b, by proof or by assumption."""
     if isinstance(a, int) and isinstance(b, int):
         return a >= b
-    bets = assumptions.current.get()
-    return dims.at_least(a, b) if bets is None else bets.at_least(a, b)
+    assumed = assumptions.current.get()
+    return dims.at_least(a, b) if assumed is None else assumed.at_least(a, b)
 
 
 def equal(a: Dim, b: Dim) -> bool:
-    """Whether a == b, by proof or by a bet."""
-    return a == b or ((bets := assumptions.current.get()) is not None and bets.equal(a, b))
+    """Whether a == b, by proof or by assumption."""
+    return a == b or ((assumed := assumptions.current.get()) is not None and assumed.equal(a, b))
 
 
 def capped(size: Dim, limit: Dim) -> Dim:
@@ -30,7 +30,7 @@ def floored(size: Dim, limit: Dim) -> Dim:
 
 
 def _ordered(low: Dim, high: Dim) -> tuple[Dim, Dim] | None:
-    """The two in ascending order. A proof either way comes first, then a bet on the order given."""
+    """The two in ascending order. A proof either way comes first, then an assumption of the order given."""
     if isinstance(low, int) and isinstance(high, int):
         return (low, high) if low <= high else (high, low)
     for holds in (dims.at_least, at_least):
@@ -44,7 +44,7 @@ def plausible(size: Dim, exactly: Dim | None = None) -> bool:
     """Whether a rule may go on as if the size were not negative or, given `exactly`, equal to that.
 
     A graph's types describe only runs that succeed, so outside a plan it may. A plan can replace the kernel, and its
-    checks, by a view: there the condition is a bet, and a rule that loses it leaves its sizes unknown.
+    checks, by a view: there the condition is assumed, and a rule that cannot assume it leaves its sizes unknown.
     """
     if assumptions.current.get() is None:
         return True

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from opruntime import providers
 from opruntime.errors import Error, did_you_mean
-from opruntime.ir import onnx_defs
 from opruntime.ir.schema import Attribute, Parameter, Schema
 
 OWN_DOMAIN = "opruntime"
@@ -37,8 +37,13 @@ class Operator:
     name: str
     """Unique in the registry, so that a pass can tell operators apart by it alone."""
     op_type: str
-    """The name in a file. It differs only for a vendor's operator that is called like another, as in "com.x.Pad"."""
+    """The name in a file.
+    A vendor's built-in has its domain in `name`, as does a custom operator whose name is taken."""
     domain: str = ""
+    module: str = ""
+    """The module that registered it."""
+    custom: bool = False
+    """Whether the user's program registered it, with `custom_operator`."""
 
     signature: Schema | None = None
     """None for a standard operator, whose signature is ONNX's newest plus `attributes` and `also_takes`."""
@@ -99,6 +104,8 @@ class Operator:
     def schema(self) -> Schema:
         if self.signature is not None:
             return self.signature
+        from opruntime.ir import onnx_defs  # importing onnx is slow
+
         standard = onnx_defs.schema(self.name, self.domain)
 
         def widened(parameter: Parameter) -> Parameter:
@@ -117,6 +124,8 @@ class Operator:
     @property
     def documentation(self) -> str:
         """The signature and description. A standard operator's text is the onnx package's."""
+        from opruntime.ir import onnx_defs
+
         schema = self.schema
         attributes = [name if a.required else f"{name}={a.default!r}" for name, a in schema.attributes.items()]
         arguments = ", ".join([*(parameter.name for parameter in schema.inputs), *attributes])
@@ -127,51 +136,101 @@ class Operator:
         return f"<operator {self.name}>"
 
 
-_operators: dict[tuple[str, str], Operator] = {}
+_built_in: dict[tuple[str, str], Operator] = {}
 _by_name: dict[str, Operator] = {}
+"""The built-ins by their unique names."""
+_custom: dict[tuple[str, str], Operator] = {}
+_custom_methods: dict[str, Operator] = {}
+"""The custom operators by the names of their Builder methods."""
 
 
 def register(name: str, schema: Schema | None = None, **fields: Any) -> Operator:
-    """Add an operator: a standard one by its name alone, or one of our own with its schema.
+    """Add a built-in operator: a standard one by its name alone, or one of our own or a vendor's with its schema.
 
     A standard operator that the installed onnx package lacks is left out.
     """
     domain = fields.pop("domain", "" if schema is None else OWN_DOMAIN)
-    if (domain, name) in _operators:
-        raise Error(f"operator {name!r} is already registered in domain {domain!r}")
-    unique = f"{domain}.{name}" if name in _by_name else name
-    record = Operator(name=unique, op_type=name, domain=domain, signature=schema, **fields)
-    if schema is not None or onnx_defs.has(name, domain):
-        _operators[domain, name] = _by_name[unique] = record
+    unique = name if schema is None or domain == OWN_DOMAIN else f"{domain}.{name}"
+    record = Operator(name=unique, op_type=name, domain=domain, module=_running_module(), signature=schema, **fields)
+    if (earlier := _by_name.get(unique)) is not None:
+        raise Error(f"operator {unique!r} is registered twice: by {earlier.module} and by {record.module}")
+    if schema is not None or _onnx_has(name, domain):
+        _built_in[domain, name] = _by_name[unique] = record
     return record
 
 
-def unregister(name: str, domain: str) -> None:
-    """Forget an operator, if there is one. Graphs that use it keep its record."""
-    if (record := _operators.pop((domain, name), None)) is not None:
-        del _by_name[record.name]
+def _onnx_has(name: str, domain: str) -> bool:
+    from opruntime.ir import onnx_defs
+
+    return onnx_defs.has(name, domain)
 
 
-@functools.cache
-def load_builtins() -> None:
-    """Register our own operators. They are written with the Builder, so they load when first looked up."""
-    importlib.import_module("opruntime.ops")
+def _running_module() -> str:
+    """The module whose top level is running, through any factories that it calls."""
+    frame = sys._getframe()
+    while frame.f_code.co_name != "<module>" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
+
+
+def register_custom(name: str, schema: Schema, domain: str, takes_method: bool, **fields: Any) -> Operator:
+    """Add a program's own operator, in place of an earlier one and ahead of a built-in of that domain and name.
+
+    With `takes_method` it is what the program's `b.Name` means, unless a custom one of another domain came first.
+    """
+    first = _custom_methods.get(name)
+    takes_method = takes_method and (first is None or first.domain == domain)
+    unique = name if takes_method and built_in(name) is None else f"{domain}.{name}"
+    if (domain, name) in _built_in:
+        unique = f"custom.{unique}"
+    record = Operator(name=unique, op_type=name, domain=domain, custom=True, signature=schema, **fields)
+    _custom[domain, name] = _custom_methods[name if takes_method else f"{domain}.{name}"] = record
+    return record
+
+
+def _provide(name: str | None) -> None:
+    for provider in providers.operators:
+        provider(name)
+
+
+def built_ins() -> list[Operator]:
+    _provide(None)
+    return list(_built_in.values())
 
 
 def operators() -> list[Operator]:
-    load_builtins()
-    return list(_operators.values())
+    return [*built_ins(), *_custom.values()]
+
+
+def method_names() -> list[str]:
+    return list(dict.fromkeys([*(op.op_type for op in built_ins()), *_custom_methods]))
+
+
+def built_in(name: str, domain: str | None = None) -> Operator | None:
+    """The built-in of that domain. Given none, ONNX's or our own comes before a vendor's."""
+    if domain is not None:
+        if (domain, name) not in _built_in:
+            _provide(name)
+        return _built_in.get((domain, name))
+    if name not in _by_name:
+        _provide(name)
+    return _by_name.get(name) or next((_built_in[key] for key in sorted(_built_in) if key[1] == name), None)
+
+
+def custom(name: str, domain: str | None = None) -> Operator | None:
+    """The custom operator of that domain or, given none, of that Builder method."""
+    return _custom_methods.get(name) if domain is None else _custom.get((domain, name))
 
 
 def find(name: str, domain: str | None = None) -> Operator | None:
-    """The operator in that domain or, given none, the first one registered under the name."""
-    load_builtins()
-    return _by_name.get(name) if domain is None else _operators.get((domain, name))
+    """What a file's node means or, given no domain, a program's `b.Name`."""
+    return custom(name, domain) or built_in(name, domain)
 
 
 def lookup(name: str, domain: str | None = None) -> Operator:
+    """As `find`, for an operator that must exist. Pickles name this function."""
     if (record := find(name, domain)) is None:
-        raise Error(f"there is no operator {name!r}.{did_you_mean(name, _by_name)}")
+        raise Error(f"there is no operator {name!r}.{did_you_mean(name, method_names())}")
     return record
 
 

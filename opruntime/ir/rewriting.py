@@ -11,12 +11,12 @@ from opruntime.ir.graph import Graph, Node, Value
 from opruntime.ir.registry import as_tuple, keywords
 from opruntime.ir.types import Type
 
-Rule: TypeAlias = Callable[[Builder, Node, Sequence[Value | None]], Any]
+Rewrite: TypeAlias = Callable[[Builder, Node, Sequence[Value | None]], Any]
 """(builder, old node, new inputs) -> the values that replace the node's outputs, or None to copy it."""
 
 
 def copy_nodes(
-    b: Builder, nodes: Iterable[Node], copies: dict[Value, Value], rule: Rule | None = None, keep_names: bool = True
+    b: Builder, nodes: Iterable[Node], copies: dict[Value, Value], rule: Rewrite | None = None, keep_names: bool = True
 ) -> None:
     """Add the nodes to `b`, inferring their types afresh. `copies` maps old values to new ones, and grows.
 
@@ -50,7 +50,7 @@ def _inherit_name(b: Builder, old: Value, new: Value) -> Value:
     return new if new.name_is_final or b.has_name(old.name) else b.rename(new, old.name)
 
 
-def inline(b: Builder, graph: Graph, inputs: Sequence[Value], rule: Rule | None = None) -> list[Value]:
+def inline(b: Builder, graph: Graph, inputs: Sequence[Value], rule: Rewrite | None = None) -> list[Value]:
     """Compute the graph on these values inside `b`, and give its outputs."""
     copies = dict(zip(graph.inputs, map(b.adopt, inputs)))
     copy_nodes(b, graph.nodes, copies, rule, keep_names=False)
@@ -75,7 +75,7 @@ def start_copy(graph: Graph, inputs: Mapping[Value, Type | Value] | None = None)
 
 
 def rewrite(
-    graph: Graph, rule: Rule | None = None, inputs: Mapping[Value, Type | Value] | None = None, prune: bool = True
+    graph: Graph, rule: Rewrite | None = None, inputs: Mapping[Value, Type | Value] | None = None, prune: bool = True
 ) -> Graph:
     """A new graph with the same input and output names, in which `rule` has replaced the nodes that it wants to."""
     b, copies = start_copy(graph, inputs)
@@ -96,7 +96,7 @@ def expand_node(
     node: Node,
     inputs: Sequence[Value | None],
     how: Callable[..., Any] | None = None,
-    rule: Rule | None = None,
+    rule: Rewrite | None = None,
 ) -> list[Value] | None:
     """Build the node's expansion, or `how` in its place, in `b`. `rule` rewrites the nodes of the expansion in turn."""
     how = how or node.op.expand

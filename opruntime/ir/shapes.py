@@ -42,8 +42,8 @@ def same_size(a: Dim, b: Dim, what: str) -> Dim:
         return a
     if dims.differ(a, b):
         raise Error(f"{what} must be equal, but are {printable(str(a))} and {printable(str(b))}")
-    if (bets := assumptions.current.get()) is not None:
-        bets.equal(a, b)
+    if (assumed := assumptions.current.get()) is not None:
+        assumed.equal(a, b)
     return _simpler(a, b)
 
 
@@ -71,11 +71,11 @@ def broadcast(*shapes: Sequence[Dim]) -> tuple[Dim, ...]:
 
 
 def _broadcast_symbolic(a: Dim, b: Dim) -> Dim:
-    if (bets := assumptions.current.get()) is not None:
-        if bets.equal(a, b):
+    if (assumed := assumptions.current.get()) is not None:
+        if assumed.equal(a, b):
             return _simpler(a, b)
         for one, other in ((a, b), (b, a)):
-            if bets.equal(one, 1):
+            if assumed.equal(one, 1):
                 return other
     if isinstance(a, Size) and isinstance(b, Size):
         return dims.either_unless_one(a, b)

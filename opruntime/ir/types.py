@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
-import onnx
 
 from opruntime.errors import Error
 from opruntime.ir import dims, shapes
@@ -17,7 +17,20 @@ from opruntime.ir.dims import Dim, Size
 BOOL, INT64, STRING = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(object)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
-_DTYPES = {code: onnx.helper.tensor_dtype_to_np_dtype(code) for code in onnx.helper.get_all_tensor_dtypes()}
+# ONNX's element types in the order of their codes, from 1. Importing onnx for them would slow every start.
+# fmt: off
+_NAMES = (
+    "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "object", "bool", "float16", "float64", "uint32",
+    "uint64", "complex64", "complex128", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
+    "float8_e5m2fnuz", "uint4", "int4", "float4_e2m1fn", "float8_e8m0fnu", "uint2", "int2", "float6_e2m3fn",
+    "float6_e3m2fn",
+)
+_RENAMED = {
+    "float32": "float", "float64": "double", "object": "string", "float4_e2m1fn": "float4e2m1",
+    "float8_e8m0fnu": "float8e8m0", "float6_e2m3fn": "float6e2m3", "float6_e3m2fn": "float6e3m2",
+}
+# fmt: on
+_DTYPES = {code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in enumerate(_NAMES, start=1)}
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
@@ -43,8 +56,8 @@ def onnx_code(dtype: Any) -> int:
 
 @functools.cache
 def onnx_name(dtype: np.dtype) -> str:
-    """The element type as ONNX schemas spell it: float, double, int64."""
-    return onnx.TensorProto.DataType.Name(_CODES[dtype]).lower()
+    """The element type as ONNX schemas write it: float, double, int64."""
+    return _RENAMED.get(dtype.name, dtype.name.replace("_", ""))
 
 
 @functools.cache

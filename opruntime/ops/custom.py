@@ -20,7 +20,16 @@ DEFAULT_DOMAIN = "custom"
 _KINDS = {bool: "int", int: "int", float: "float", str: "string", np.ndarray: "tensor"}
 _TAKEN_KEYWORDS = ("outputs", "captures")  # the Builder gives them a meaning of its own
 
-_registered: set[tuple[str, str]] = set()
+# With ONNX's, the names whose Builder method a custom operator cannot take. Programs may be using any other name
+# already, so this never grows.
+# fmt: off
+_RESERVED = frozenset({
+    "AddContainers", "Allreduce", "AveragePoolGradient", "CheckShape", "Cofactors", "ConvInputGradient",
+    "ConvWeightGradient", "GatherGradient", "KeyedUniformLike", "LinearRecurrence", "MapToRow", "MaxPoolGradient",
+    "PadGradient", "PadImage", "PadImageGradient", "ResizeGradient", "SliceGradient", "StopGradient", "SumToShape",
+    "Unfold", "UnfoldBackward", "ZeroSequence",
+})
+# fmt: on
 
 
 def custom_operator(
@@ -49,17 +58,16 @@ def custom_operator(
         schema = _schema(function, outputs)
         custom = _Custom(function, outputs, shape, gradient, expansion)
         missing = NoGradient("it was registered with neither a gradient nor an expansion")
-        registry.unregister(key[1], domain)
-        registry.register(
+        registry.register_custom(
             key[1],
             schema,
-            domain=domain,
+            domain,
+            takes_method=not _is_reserved(key[1]),
             infer=custom.infer,
             kernel=custom.run,
             gradient=custom.differentiate if gradient or expansion else missing,
             export=custom.expand if expansion else None,
         )
-        _registered.add(key)
         return function
 
     return decorate
@@ -71,9 +79,12 @@ def _check_name(domain: str, name: str) -> None:
     if not isinstance(domain, str) or domain in ("", registry.OWN_DOMAIN) or domain.startswith("ai.onnx"):
         raise Error(f'the domain {domain!r} is for built-in operators; choose another, such as "com.example"')
     # A vendor's operator may share a standard one's name, since a model tells them apart by domain.
-    existing = registry.find(name, None if domain == DEFAULT_DOMAIN else domain)
-    if existing is not None and (existing.domain, name) not in _registered:
+    if domain == DEFAULT_DOMAIN and _is_reserved(name):
         raise Error(f"{name!r} is a built-in operator, which cannot be replaced; choose another name")
+
+
+def _is_reserved(name: str) -> bool:
+    return name in _RESERVED or ((op := registry.built_in(name)) is not None and op.standard)
 
 
 def _schema(function: Callable[..., Any], output_count: int) -> Schema:

@@ -99,8 +99,8 @@ def test_names_and_metadata_survive():
 
 @pytest.fixture
 def private_registry(monkeypatch):
-    registry.load_builtins()
-    for table in ("_operators", "_by_name"):
+    registry.built_ins()
+    for table in ("_built_in", "_by_name"):
         monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
 
 

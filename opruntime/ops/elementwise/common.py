@@ -45,13 +45,13 @@ def on_sizes(rule: Callable[..., Any]) -> Callable[..., np.ndarray | None]:
 
 
 def size_sign(size: Dim) -> int | None:
-    """1 for a size that is not negative and -1 for one that is not positive, by proof or by a plan's bet."""
+    """1 for a size that is not negative and -1 for one that is not positive, by proof or by a plan's assumption."""
     if dims.at_least(size, 0):
         return 1
     if dims.at_least(0, size):
         return -1
-    bets = assumptions.current.get()
-    return 1 if bets is not None and bets.at_least(size, 0) else None
+    assumed = assumptions.current.get()
+    return 1 if assumed is not None and assumed.at_least(size, 0) else None
 
 
 def unary_gradient(rule: Callable[..., Value]) -> Callable[[Builder, Node, Value], Value]:

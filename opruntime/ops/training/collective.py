@@ -28,5 +28,5 @@ register(
     kernel=lambda *arrays: tuple(ranks.world().sum(arrays)),
     gradient=_gradient,
     random=True,  # not folded, and not merged with a twin
-    runs_once=True,  # a bet may fail on one rank only
+    runs_once=True,  # an assumption may fail on one rank only
 )

@@ -36,7 +36,7 @@ class Call:
     def build(self, b: Builder) -> tuple[Value, ...]:
         """Apply the rules that remain, oldest first, and add the node. A rule calls this to work on the outputs."""
         key = self.domain, self.name
-        is_custom = key in _translated and registry.find(self.name, self.domain) is not None  # the program's own wins
+        is_custom = registry.custom(self.name, self.domain) is not None  # the program's own wins
         for before, rule in [] if is_custom else _rules.get(key, [])[self.rules_applied :]:
             self.rules_applied += 1
             if self.opset < before and (outputs := rule(b, self)) is not None:
@@ -80,6 +80,6 @@ def translate(name: str, domain: str = "") -> Callable[[Rule], Rule]:
 
 
 def is_translated(domain: str, name: str) -> bool:
-    if (domain, name) not in _translated and registry.find(name, domain) is None:
+    if (domain, name) not in _translated and (domain == "com.microsoft" or registry.find(name, domain) is None):
         importlib.import_module("opruntime.formats.onnx.microsoft")  # a standard file need not wait for this to load
     return (domain, name) in _translated
