@@ -12,7 +12,7 @@ from opruntime.errors import Error
 from opruntime.ir import dims, shapes
 from opruntime.ir.graph import Node, UnknownRankError, Value
 from opruntime.ir.registry import as_tuple, keywords
-from opruntime.ir.types import STRING, TensorType, Type
+from opruntime.ir.types import HALVES, STRING, TensorType, Type
 
 if TYPE_CHECKING:
     from opruntime.ir.builder import Builder
@@ -89,6 +89,8 @@ def output_contents(node: Node, types: Sequence[Type]) -> Sequence[np.ndarray | 
     if all(value.const is not None and value.const.size <= SMALL for value in operands):
         if op.kernel is None or node.subgraphs or node.is_random:
             return unknown
+        if _has_half(types) and _has_half([value.type for value in operands]):
+            return unknown  # a plan computes this in float32, where it may not overflow
         with np.errstate(all="ignore"):
             arrays = [value and value.const for value in node.inputs]
             results = as_tuple(op.kernel(*arrays, **keywords(op.kernel, node.attrs, len(types))))
@@ -107,6 +109,10 @@ def _is_small(type_: Type) -> bool:
         return False
     short = [size for size in type_.dims if isinstance(size, int) and size <= SMALL]
     return len(short) == len(type_.dims) and math.prod(short) <= SMALL
+
+
+def _has_half(types: Sequence[Type]) -> bool:
+    return any(isinstance(type_, TensorType) and type_.dtype in HALVES for type_ in types)
 
 
 def _is_integral(type_: Type) -> bool:

@@ -16,6 +16,7 @@ from opruntime.ir.dims import Dim, Size
 
 BOOL, INT64, STRING = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(object)
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOAT16, BFLOAT16 = HALVES = np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 
 # ONNX's element types in the order of their codes, from 1. Importing onnx for them would slow every start.
 # fmt: off

@@ -1,7 +1,7 @@
-"""What a plan for generated code does about 8-bit and 16-bit tensors, on top of simplifying.
+"""What a plan for generated code does about 8-bit tensors, on top of simplifying.
 
-A product of two dequantised tensors is made a product of their codes, which is quicker and rounds less. An operator
-whose kernels take only wider types runs in float32 between two casts, which then fuse with their neighbours.
+A product of two dequantised tensors is made a product of their codes, which is quicker and rounds less. A MaxPool,
+whose kernel takes only wider types, runs in float32 between two casts, which then fuse with their neighbours.
 """
 
 from collections.abc import Callable
@@ -34,17 +34,14 @@ class _Quantised:
 
 
 class NarrowTypeSimplifier(Simplifier):
-    """`widens(node)` gives the dtype that a node should swap for float32, if there is one."""
-
-    def __init__(self, expands: Callable[[Node, Inputs], bool], widens: Callable[[Node], np.dtype | None]) -> None:
+    def __init__(self, expands: Callable[[Node, Inputs], bool]) -> None:
         super().__init__(expands)
-        self._widens = widens
         self._quantised: dict[Value | None, _Quantised] = {}
 
     def _simplify(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
         name = node.op.name
-        if (narrow := self._widens(node)) is not None:
-            return self._build(b, node, inputs, lambda b, *values: _in_float32(b, node, values, narrow))
+        if name == "MaxPool" and node.output.dtype in _BYTES:
+            return self._build(b, node, inputs, lambda b, x: _in_float32(b, node, x))
         x, w = (self._quantised.get(value) for value in (*inputs, None, None)[:2])
         if x and w and name == "MatMul" and _suit_matmul(x, w):
             return self._build(b, node, [x.codes, w.codes], lambda b, *codes: _integer_matmul(b, x, w, *codes))
@@ -66,9 +63,8 @@ class NarrowTypeSimplifier(Simplifier):
         return outputs
 
 
-def _in_float32(b: Builder, node: Node, inputs: Inputs, narrow: np.dtype) -> tuple[Value, ...]:
-    wide = [x and (cast(b, x, FLOAT32) if x.dtype == narrow else x) for x in inputs]
-    outputs = b.add_node(node.op, wide, node.attrs, len(node.outputs))
+def _in_float32(b: Builder, node: Node, x: Value) -> tuple[Value, ...]:
+    outputs = b.add_node(node.op, [cast(b, x, FLOAT32)], node.attrs, len(node.outputs))
     return tuple(cast(b, new, old.dtype) for new, old in zip(outputs, node.outputs))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from opruntime.ir import Builder, Node, Value
 from opruntime.kernels import geometry
+from opruntime.ops.elementwise.casting import widens_weight
 from opruntime.ops.windows.padding import image_pads, known_pads
 
 
@@ -17,6 +18,13 @@ def _pass_on(b: Builder, node: Node, inputs: Sequence[Any]) -> Value:
 def _idle_cast(b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
     x = inputs[0]
     return x if x.dtype == node.output.dtype and x.dtype.kind in "fiub" and x.dtype.itemsize != 1 else None
+
+
+def _gather_before_widening(b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
+    cast = inputs[0].producer
+    if cast is None or cast.op.name != "Cast" or not widens_weight(cast.inputs[0], cast.attrs["to"]):
+        return None
+    return b.Cast(b.Gather(cast.inputs[0], inputs[1], **node.attrs), **cast.attrs)
 
 
 def _idle_dropout(b: Builder, node: Node, inputs: Sequence[Any]) -> tuple[Value, ...] | None:
@@ -66,6 +74,7 @@ PEEPHOLES: dict[str, Callable[[Builder, Node, Sequence[Any]], Any]] = {
     "Identity": _pass_on,
     "StopGradient": _pass_on,
     "Cast": _idle_cast,
+    "Gather": _gather_before_widening,
     "Dropout": _idle_dropout,
     "Mul": _times_one,
     "Div": _times_one,

@@ -16,6 +16,7 @@ from opruntime.ir.builder import KERNEL_FAULTS
 from opruntime.ir.inference import SMALL
 from opruntime.ir.registry import as_tuple, keywords
 from opruntime.ir.rewriting import expand_node, inline
+from opruntime.ops.elementwise.casting import widens_weight
 from opruntime.passes.peepholes import PEEPHOLES
 
 Inputs = Sequence[Value | None]
@@ -87,6 +88,8 @@ class Simplifier:
     def _is_foldable(self, node: Node) -> bool:
         """Whether the node computes from constants alone, and its results fit what folding may still add."""
         if node.op.kernel is None or node.subgraphs or node.is_random or any(x.const is None for x in node.operands):
+            return False
+        if node.op.name == "Cast" and widens_weight(node.operands[0], node.attrs["to"]):
             return False
         sizes = [_bytes(value) for value in node.outputs]
         if None in sizes:

@@ -14,6 +14,7 @@ from opruntime.ir.dims import Dim
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes, copy_of
 from opruntime.kernels import memory
+from opruntime.passes.half_precision import compute_in_float32, has_halves
 from opruntime.passes.simplify import Simplifier
 from opruntime.runtime.context import Settings
 from opruntime.runtime.numpy_step import NumpyStep
@@ -43,6 +44,17 @@ class Simplified:
 KernelMaker = Callable[[Node, Settings], Callable[..., Any]]
 
 
+def _without_halves(problem: Problem) -> Problem:
+    """The problem with float32 in place of its 16-bit intermediates."""
+    given, count = (*problem.inputs, *problem.constants), len(problem.inputs)
+    nodes = needed_nodes(problem.graph.nodes, problem.outputs, given)
+    if not has_halves(nodes):
+        return problem
+    graph = compute_in_float32(Graph(given, tuple(problem.outputs), nodes))
+    constants = dict(zip(graph.inputs[count:], problem.constants.values()))
+    return Problem(graph, graph.inputs[:count], graph.outputs, problem.settings, constants)
+
+
 def simplify(
     problem: Problem,
     input_dims: Sequence[Sequence[Dim] | None],
@@ -50,6 +62,7 @@ def simplify(
     on_copy: Callable[[Value, Value], None] | None = None,
 ) -> Simplified:
     """The problem as a graph of its own, inferred afresh from these input sizes."""
+    problem = _without_halves(problem)
     b = Builder()
     b.reserve(problem.graph.values)
     copies = {value: b.constant(data, value.name) for value, data in problem.constants.items()}

@@ -83,12 +83,21 @@ def cut_into_stages(
         kept.append((node, native, read))
 
     stage_of: dict[Value, int] = {}
-    stages: dict[int, list[Node]] = collections.defaultdict(list)
+    from_weights: set[Value] = set()
     for node, native, read in reversed(kept):
         stage = max((stage_of.get(value, 0) for value in read), default=0)
-        stage += (stage + native) % 2
-        stages[stage].append(node)
-        stage_of.update(dict.fromkeys(node.outputs, stage))
+        stage_of.update(dict.fromkeys(node.outputs, stage + (stage + native) % 2))
+        if native and read and all(value.is_constant or value in from_weights for value in read):
+            from_weights.update(node.outputs)
+    first_read: dict[Value, int] = {}
+    for node, _, read in kept:  # an unfolded weight waits for the region that reads it, which need not store it
+        if node.output in from_weights and (readers := [first_read[y] for y in node.outputs if y in first_read]):
+            stage_of.update(dict.fromkeys(node.outputs, min(readers) - 1 + min(readers) % 2))
+        stage = stage_of[node.output]
+        first_read.update({value: min(stage, first_read.get(value, stage)) for value in read})
+    stages: dict[int, list[Node]] = collections.defaultdict(list)
+    for node, _, _ in reversed(kept):
+        stages[stage_of[node.output]].append(node)
     return [Stage(stages[stage], stage % 2 == 1) for stage in sorted(stages)]
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from opruntime.codegen.machine import Machine
-from opruntime.ir import Node, TensorType, Value, dims
+from opruntime.ir import Node, Value, dims
 from opruntime.ir.assumptions import Assumptions
 from opruntime.ir.dims import Dim
-from opruntime.ir.types import FLOAT32, FLOAT64
+from opruntime.ir.types import FLOAT32, FLOAT64, HALVES
 from opruntime.lowering.region import Region, lower_region
-from opruntime.lowering.registry import FLOAT16, NotLowerableError, can_lower, rule_for, rule_of
+from opruntime.lowering.registry import NotLowerableError, can_lower, rule_for, rule_of
 from opruntime.passes.narrow_types import NarrowTypeSimplifier
 from opruntime.runtime.assembly import Assembler
 from opruntime.runtime.plan import Plan
@@ -30,7 +30,7 @@ _GUESSED_BATCH, _GUESSED_SIZE = 1, 224  # for choosing among algorithms before a
 _ROOM_TO_GROW = 256  # a batch is guessed to be 1, but the same plan serves thousands of rows
 _COUNTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression")  # their output sizes change with the data
 _KEPT_WHOLE = ("STFT",)  # its parts would still wait for NumPy, and round more often
-_EXPANDED_DTYPES = (FLOAT16, FLOAT32, FLOAT64, np.dtype(np.int8), np.dtype(np.uint8))
+_EXPANDED_DTYPES = (*HALVES, FLOAT32, FLOAT64, np.dtype(np.int8), np.dtype(np.uint8))
 
 
 def tuned_plan(
@@ -44,7 +44,7 @@ def tuned_plan(
     bets = Assumptions()
     with bets.active():
         input_dims = _input_dims(problem, ranks, examples, bets)
-        simplifier = NarrowTypeSimplifier(_expands, _widens)
+        simplifier = NarrowTypeSimplifier(_expands)
         graph = simplify(problem, input_dims, simplifier, functools.partial(_note_symbols, bets, examples))
         parts = _partition(graph, machine, bets)
     return Assembler(problem, graph, kernel_for, machine, bets).plan(parts)
@@ -90,20 +90,6 @@ def _expands(node: Node, inputs: Sequence[Value | None]) -> bool:
     if first is None or not first.has_rank or first.dtype not in _EXPANDED_DTYPES or node.op.name in _KEPT_WHOLE:
         return False
     return rule is None or (rule.expands is not None and rule.expands(node))
-
-
-def _widens(node: Node) -> np.dtype | None:
-    """The narrow dtype of a node that generated code can compute only in float32."""
-    is_tensors = all(isinstance(value.type, TensorType) for value in (*node.operands, *node.outputs))
-    if not node.operands or not is_tensors or node.subgraphs:
-        return None
-    dtype, rule = node.operands[0].dtype, rule_for(node)
-    if (node.op.name == "MaxPool" and dtype.itemsize == 1) or (node.op.name == "Resize" and dtype == FLOAT16):
-        return dtype
-    if dtype != FLOAT16 or node.op.quantised or node.is_random:
-        return None
-    is_generated = node.op.expand is not None if rule is None else FLOAT32 in rule.dtypes and dtype not in rule.dtypes
-    return dtype if is_generated else None
 
 
 def _partition(graph: Simplified, machine: Machine, bets: Assumptions) -> list[Node | Region]:

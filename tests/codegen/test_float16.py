@@ -1,4 +1,4 @@
-"""Float16 models run on the float32 kernels, rounded after each operator."""
+"""Float16 models run on the float32 kernels, between casts that fuse with them."""
 
 import numpy as np
 import pytest
@@ -33,12 +33,6 @@ def test_every_float16_is_read_exactly(generated, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(np.float16)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(run(lambda b, x: b.Cast(x, to=dtype), x, kernels="auto"), x.astype(dtype))
-
-
-def test_each_operator_rounds_and_overflows(generated):
-    x = np.array([2048, 60000, 6e-8, np.nan, -np.inf, 0.1], np.float16)
-    with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(run(lambda b, x: (x + 1) * 2 / 4 - x, x, kernels="auto"), (x + 1) * 2 / 4 - x)
 
 
 def test_operators_that_llvm_narrows_to_float16(generated):

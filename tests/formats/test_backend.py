@@ -18,13 +18,12 @@ EXPECTED_FAILURES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts cells that a ceil_mode window overhangs, unlike PyTorch and ONNX Runtime"
     ),
-    "test_attention_4d_causal_fp16_expanded": "it records a Softmax summed in float16, and allows under one ulp",
     "test_loop16_seq_none": "ONNX's runner cannot compare the 0-d array in its expected sequence",
     **{
         f"test_logsoftmax_small_log_probability_float{bits}_axis_{axis}_expanded{version}": (
             "it expects digits that the expansion's own log(1 + tiny) rounds away"
         )
-        for bits, axis, version in itertools.product((16, 32, 64), (0, 1, -1), ("", "_ver18"))
+        for bits, axis, version in itertools.product((32, 64), (0, 1, -1), ("", "_ver18"))
     },
     **{f"test_bernoulli{kind}{form}": _RANDOM for kind in ("", "_double", "_seed") for form in ("", "_expanded")},
 }

@@ -10,6 +10,7 @@ from opruntime.kernels import casting
 from opruntime.ops.common import cast
 from opruntime.ops.elementwise.common import on_sizes
 
+_LARGE_WEIGHT = 1 << 13  # elements
 _ROUND_MODE = {"round_mode": Attribute("string", "up", choices=casting.ROUND_MODES)}
 
 
@@ -26,6 +27,12 @@ def _cast_size(size: Dim, *, to: int, **_: Any) -> Dim | None:
     if isinstance(size, int):
         return int(np.int64(size).astype(dtype))
     return size if dtype.itemsize >= 4 else None  # a narrower type could well wrap
+
+
+def widens_weight(x: Value, to: int) -> bool:
+    """Whether a Cast would double a large 16-bit constant, which kernels can read as it is."""
+    is_large_half = x.is_constant and x.dtype in types.HALVES and dims.at_least(dims.product(x.dims), _LARGE_WEIGHT)
+    return is_large_half and types.as_dtype(to) == types.FLOAT32
 
 
 register(
