@@ -1,42 +1,19 @@
-"""Scaled dot-product attention. Its heart stays MatMul, Mul, Add, Softmax, MatMul: the chain that a plan fuses."""
+"""ONNX's Attention: its layouts, cache, masks and windows, around an Attend."""
 
-import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Builder, Dim, TensorType, Type, Value, dims, register, shapes, types
-from opruntime.ops.attention.heads import (
-    apply_scale,
-    check_groups,
-    check_rank,
-    head_size,
-    merge_heads,
-    repeat_heads,
-    split_heads,
-)
+from opruntime.ir import Attribute, Builder, Dim, TensorType, Type, Value, dims, proofs, register, shapes, types
+from opruntime.kernels.precision import accumulator
+from opruntime.ops.attention.attend import check_operands, in_stages, positions, visible_keys
+from opruntime.ops.attention.heads import check_rank, head_size, heads_first, heads_last
 from opruntime.ops.common import cast, check_broadcasts, int_vector, scalar, size_of, widen
 
-_RAW, _CAPPED, _MASKED, _PROBABILITIES = _STAGES = (0, 1, 2, 3)  # the values of qk_matmul_output_mode
-
-
-def check_operands(q: tuple[Dim, ...], k: tuple[Dim, ...], v: tuple[Dim, ...]) -> None:
-    """Each shape is [batch, heads, sequence, head size]."""
-    shapes.same_shape(k[:3], v[:3], "the batch, head and sequence sizes of K and V")
-    shapes.same_size(q[0], k[0], "the batch sizes of Q and K")
-    shapes.same_size(q[3], k[3], "the head sizes of Q and K")
-    check_groups(q[1], k[1])
-
-
-def scores_of(b: Builder, q: Value, k: Value, scale: float | None) -> Value:
-    keys = repeat_heads(b, k, size_of(b, q, 1), axis=1)
-    return apply_scale(b, b.MatMul(q, b.Transpose(keys, perm=[0, 1, 3, 2])), scale, size_of(b, q, 3))
-
-
-def weigh_values(b: Builder, probabilities: Value, v: Value) -> Value:
-    return b.MatMul(cast(b, probabilities, v.dtype), repeat_heads(b, v, size_of(b, probabilities, 1), axis=1))
+_STAGES = (0, 1, 2, 3)  # the values of qk_matmul_output_mode, in the order of `Stages`
+_WIDEST_WINDOW = 1 << 62  # so that adding a position cannot overflow
 
 
 def _by_heads(x: Value, heads: int | None, rank: int) -> tuple[Dim, ...]:
@@ -95,37 +72,28 @@ def _infer(
     return [TensorType(like.dtype, shape) for like, shape in ((q, y), (k, keys), (v, values), (q, scores))]
 
 
-def _positions(b: Builder, count: int | Value) -> Value:
-    return b.Range(0, b.Squeeze(int_vector(b, [count]), [0]), 1)
+def _key_ranges(
+    b: Builder, length: int | Value, past: int | Value, valid_keys: Value | None, left: int, right: int
+) -> tuple[Value | None, Value | None]:
+    """Where the keys that each query may see start and stop, going by positions alone."""
+    limit = valid_keys and b.Unsqueeze(valid_keys, [1])
+    query = b.Unsqueeze(positions(b, length), [0]) + (past if limit is None else limit - length)
+    starts = query - left if left >= 0 else None
+    if right < 0:
+        return starts, limit
+    stops = query + min(right + 1, _WIDEST_WINDOW)
+    return starts, stops if limit is None else b.Min(stops, limit)
 
 
-def _visible_keys(
-    b: Builder, q: Value, k: Value, past: int | Value, valid_keys: Value | None, left: int, right: int
-) -> Value | None:
-    """Which keys each query may see, going by positions alone. None where it sees them all."""
-    key, length = _positions(b, size_of(b, k, 2)), size_of(b, q, 2)
-    conditions = []
-    if valid_keys is not None:
-        limit = b.Unsqueeze(valid_keys, [1, 2, 3])
-        conditions.append(key < limit)
-        past = limit - length
-    query = b.Unsqueeze(_positions(b, length), [1]) + past
-    if left >= 0:
-        conditions.append(query - key <= left)
-    if right >= 0:
-        conditions.append(key - query <= right)
-    return functools.reduce(b.And, conditions) if conditions else None
-
-
-def _mask_as_bias(b: Builder, mask: Value, scores: Value) -> Value:
+def _mask_as_bias(b: Builder, mask: Value, k: Value) -> Value:
     """What the mask adds to the scores. Keys past its end are hidden."""
-    hidden = scalar(b, -math.inf, scores)
-    bias = b.Where(mask, 0, hidden) if mask.dtype == types.BOOL else cast(b, mask, scores.dtype)
+    hidden = scalar(b, -math.inf, k)
+    bias = b.Where(mask, 0, hidden) if mask.dtype == types.BOOL else cast(b, mask, k.dtype)
     if mask.rank == 0:
         return b.Unsqueeze(bias, [0])
-    if mask.dims[-1] == scores.dims[-1]:
+    if proofs.equal(mask.dims[-1], k.dims[2]):
         return bias
-    missing = b.Max(int_vector(b, [size_of(b, scores, -1) - size_of(b, mask, -1)]), 0)
+    missing = b.Max(int_vector(b, [size_of(b, k, 2) - size_of(b, mask, -1)]), 0)
     return b.Pad(bias, int_vector(b, [0, missing]), hidden, [-1])
 
 
@@ -148,45 +116,37 @@ def _expand(
     scale: float | None,
     softcap: float,
     softmax_precision: int | None,
+    output_count: int | None,
 ) -> tuple[Value, ...]:
     q, k, v = query, key, value
     if query.rank == 3:
-        packed = ((q, q_num_heads), (k, kv_num_heads), (v, kv_num_heads))
-        q, k, v = (b.Transpose(split_heads(b, x, heads), perm=[0, 2, 1, 3]) for x, heads in packed)
+        q, k, v = heads_first(b, q, q_num_heads), heads_first(b, k, kv_num_heads), heads_first(b, v, kv_num_heads)
     if past_key is not None:
         k, v = b.Concat(past_key, k, axis=2), b.Concat(past_value, v, axis=2)
 
-    raw = scores_of(b, widen(b, q), widen(b, k), scale)
-    capped = b.Tanh(raw / softcap) * softcap if softcap > 0 else raw
+    wide = [widen(b, q), widen(b, k), cast(b, v, accumulator(q.dtype))]
+    bias = mask and _mask_as_bias(b, mask, wide[1])
+    past, right = 0 if past_key is None else size_of(b, past_key, 2), 0 if is_causal else right_window_size
+    ranges = _key_ranges(b, size_of(b, q, 2), past, valid_keys, left_window_size, right)
+    may_be_blind = mask is not None or valid_keys is not None or left_window_size >= 0
+    settings: dict[str, Any] = {"scale": scale, "softcap": softcap, "zeros_for": "blind" if may_be_blind else "nothing"}
 
-    past = 0 if past_key is None else size_of(b, past_key, 2)
-    bias = mask and _mask_as_bias(b, mask, raw)
-    if visible := _visible_keys(b, q, k, past, valid_keys, left_window_size, 0 if is_causal else right_window_size):
-        bias = b.Where(visible, bias or scalar(b, 0, raw), -math.inf)
-    logits = masked = capped if bias is None else capped + bias
-
-    # A query that sees no key gives zeros. Its row is unmasked first, so that no NaN arises here or in a gradient.
-    blind = None
-    if mask is not None or valid_keys is not None or left_window_size >= 0:
-        blind = b.Equal(b.ReduceMax(bias, [-1]), -math.inf)
-        logits = capped + b.Where(blind, 0, bias)
-
-    def zero_if_blind(rows: Value) -> Value:
-        return rows if blind is None else b.Where(blind, 0, rows)
-
-    if softmax_precision and types.as_dtype(softmax_precision) == np.float64:
-        logits = cast(b, logits, np.float64)
-    probabilities = b.Softmax(logits, axis=-1)
-    y = cast(b, zero_if_blind(weigh_values(b, probabilities, widen(b, v))), q.dtype)
-    if query.rank == 3:
-        y = merge_heads(b, b.Transpose(y, perm=[0, 2, 1, 3]))
-    stages = {_RAW: raw, _CAPPED: capped, _MASKED: masked, _PROBABILITIES: zero_if_blind(probabilities)}
-    return y, k, v, cast(b, stages[qk_matmul_output_mode], q.dtype)
+    in_float64 = bool(softmax_precision) and types.as_dtype(softmax_precision) == np.float64
+    scores = []
+    if in_float64 or output_count in (None, 4):
+        stages = in_stages(
+            b, wide[0], wide[1], wide[2], bias, visible_keys(b, k, *ranges), **settings, in_float64=in_float64
+        )
+        y, scores = stages.y, [cast(b, stages[qk_matmul_output_mode], q.dtype)]
+    else:
+        y = b.Attend(*wide, bias, *ranges, **settings)
+    y = cast(b, y, q.dtype)
+    return heads_last(b, y) if query.rank == 3 else y, k, v, *scores
 
 
 register(
     "Attention",
-    attributes={"qk_matmul_output_mode": Attribute("int", _RAW, choices=_STAGES)},
+    attributes={"qk_matmul_output_mode": Attribute("int", 0, choices=_STAGES)},
     infer=_infer,
     expand=_expand,
 )

@@ -10,7 +10,7 @@ from opruntime.ir import Builder, Graph, Parameter, TensorType, Value, register,
 from opruntime.ir.rewriting import inline
 from opruntime.ir.schema import FLOATS
 from opruntime.kernels.precision import accumulator
-from opruntime.ops.attention.dot_product import check_operands, scores_of, weigh_values
+from opruntime.ops.attention.attend import check_operands, scores_of, weigh_values
 from opruntime.ops.attention.heads import check_rank
 from opruntime.ops.common import cast, shape_of, widen
 from opruntime.ops.control.bodies import CAPTURES, retype

@@ -55,6 +55,17 @@ def merge_heads(b: Builder, x: Value) -> Value:
     return reshape(b, x, *leading, heads * size)
 
 
+def heads_first(b: Builder, x: Value, heads: int) -> Value:
+    """[batch, sequence, heads * size] to [batch, heads, sequence, size]."""
+    head_size(x, heads)
+    return b.Transpose(split_heads(b, x, heads), perm=[0, 2, 1, 3])
+
+
+def heads_last(b: Builder, x: Value) -> Value:
+    """[batch, heads, sequence, size] to [batch, sequence, heads * size]."""
+    return merge_heads(b, b.Transpose(x, perm=[0, 2, 1, 3]))
+
+
 def repeat_heads(b: Builder, x: Value, heads: int | Value, axis: int) -> Value:
     """x with each head repeated in place, to make up this many."""
     wanted = (heads,) if isinstance(heads, int) else heads.items

@@ -60,11 +60,12 @@ def _expand(
     rotated = rotary_embedding_dim or size
     part = heads[..., :rotary_embedding_dim] if rotary_embedding_dim else heads
 
-    # The two members of each pair get an axis of their own.
+    # The two members of each pair get an axis of their own. Reversing it is a view, so the turn is one pass.
     pair_axis, pair_shape = (4, (rotated // 2, 2)) if interleaved else (3, (2, rotated // 2))
-    first, second = b.Split(reshape(b, widen(b, part), *leading, *pair_shape), [1, 1], axis=pair_axis, outputs=2)
+    pairs = reshape(b, widen(b, part), *leading, *pair_shape)
     cos, sin = b.Unsqueeze(cos, [pair_axis]), b.Unsqueeze(sin, [pair_axis])
-    turned = b.Concat(first * cos - second * sin, first * sin + second * cos, axis=pair_axis)
+    signs = b.constant([-1, 1] if interleaved else [[-1], [1]], dtype=pairs.dtype)
+    turned = pairs * cos + b.Slice(pairs, [1], [-3], [pair_axis], [-1]) * (sin * signs)
     y = merge_heads(b, cast(b, turned, x.dtype))
     if rotary_embedding_dim:
         y = b.Concat(y, b.Slice(heads, [rotary_embedding_dim], int_vector(b, [size]), [3]), axis=3)
