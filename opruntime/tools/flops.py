@@ -19,7 +19,7 @@ _MOVEMENTS = frozenset({
     "StopGradient", "TensorScatter", "Tile", "Transpose", "Trilu", "Unfold", "Unsqueeze", "Where",
 })
 # fmt: on
-_COUNTED_BY_PARTS = frozenset({"Attention", "Einsum", "FlexAttention", "LinearClassifier", "LinearRegressor"})
+_COUNTED_BY_PARTS = frozenset({"Attend", "Attention", "Einsum", "FlexAttention", "LinearClassifier", "LinearRegressor"})
 
 
 class _UnknownSizeError(Error):
