@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from opruntime import cache
-from opruntime.codegen.kernel import Routine, Slot, Task
+from opruntime.codegen.arguments import Parameter
+from opruntime.codegen.kernel import Routine, Task
 from opruntime.codegen.lock import planning_lock
 from opruntime.codegen.machine import Machine
 
@@ -21,7 +22,7 @@ _loaded: dict[tuple[Routine, Machine], "Compiled"] = {}
 @dataclass(frozen=True)
 class Compiled:
     address: int
-    slots: tuple[Slot, ...] = ()
+    parameters: tuple[Parameter, ...] = ()
     may_fault: bool = False
 
 
@@ -61,15 +62,19 @@ def _link(routine: Routine, machine: Machine) -> Compiled:
     entry = cache.read(name)
     if entry is None:
         function = routine.function(machine)
-        interface = (list(function.slots), function.may_fault) if isinstance(function, Task) else ([], False)
+        interface = (list(function.interface), function.may_fault) if isinstance(function, Task) else ([], False)
         entry = json.dumps(interface).encode() + b"\n" + compile_object(function.source(name), machine)
         cache.write(name, entry)
     header, _, code = entry.partition(b"\n")
-    slots, may_fault = json.loads(header)
+    parameters, may_fault = json.loads(header)
     engine = _engine()
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return Compiled(engine.get_function_address(name), tuple(Slot(*slot) for slot in slots), may_fault)
+    return Compiled(
+        engine.get_function_address(name),
+        tuple(Parameter(source, tuple(path), is_pointer) for source, path, is_pointer in parameters),
+        may_fault,
+    )
 
 
 @functools.cache

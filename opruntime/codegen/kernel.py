@@ -1,20 +1,19 @@
 """The contract between a kernel and the code that launches it.
 
 A launch is a record of 64-bit words in a table: the kernel's address, its number of tasks, the record's length, and
-then the arguments, in the order in which the kernel first asked for them. Tasks may run in any order, on any thread.
+then its parameters, in the order in which the kernel first asked for them. Tasks may run in any order, on any thread.
 """
 
 from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self, TypeVar
 
-import numpy as np
-
+from opruntime.codegen.arguments import Arguments, Parameter, lazily
 from opruntime.codegen.language import I64, U8, Expr, Function, Pointer
 from opruntime.codegen.machine import Machine
+from opruntime.codegen.structs import Struct
 
 ADDRESS, TASKS, LENGTH, HEADER = range(4)
 """The words at the start of a record."""
@@ -22,19 +21,7 @@ ADDRESS, TASKS, LENGTH, HEADER = range(4)
 FAULT, ABSOLUTE, ARENA, FIRST_ARRAY = range(4)
 """The words of `bases`: a flag that kernels set, zero, the arena's address, then those of the run's own arrays."""
 
-TASK_CYCLES = 12_000
-"""About the least work that is worth a task of its own."""
-
-TASKS_PER_THREAD = 16
-"""Threads finish a launch about half a task apart, so tasks are small where there is work enough."""
-
-
-class Slot(NamedTuple):
-    """An argument: `position` picks from a sequence. A pointer takes two words, a base's index and a byte offset."""
-
-    name: str
-    position: int | None
-    is_pointer: bool
+A = TypeVar("A", bound=Arguments[Any, Any])
 
 
 class Routine(ABC):
@@ -51,7 +38,7 @@ class Routine(ABC):
         return k
 
 
-class Kernel(Routine):
+class Kernel(Struct, Routine):
     """A routine that runs one task of a launch."""
 
     reads_all: ClassVar[bool] = True
@@ -59,7 +46,7 @@ class Kernel(Routine):
 
     @functools.cache  # noqa: B019 - kernels live as long as their code, which is never unloaded
     def shared(self) -> Self:
-        """One instance for all equal kernels, so that a table can tell which launches have the same schedule."""
+        """One instance for all equal kernels, which keeps a plan small and its schedules quick to compare."""
         return self
 
     def function(self, machine: Machine) -> Task:
@@ -69,7 +56,7 @@ class Kernel(Routine):
 
 
 class Task(Function):
-    """A kernel being written, with its arguments by name."""
+    """A kernel being written."""
 
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine, 5)
@@ -78,23 +65,17 @@ class Task(Function):
         self.scratch = self.at(scratch, U8)
         """This thread's own memory, aligned to a cache line, as large as the launch's schedule asked for."""
         self._entry, self._lines = self._lines, []
-        self.slots: dict[Slot, Any] = {}
+        self.interface: dict[Parameter, Any] = {}
+        """What the kernel has read from its record, in order."""
         self.words, self.may_fault = HEADER, False
 
-    def size(self, name: str, position: int | None = None) -> Expr:
-        return self._argument(Slot(name, position, False), lambda word: word[0])
+    def arguments(self, kind: type[A]) -> A:
+        """The launch's arguments, which are of this class or a subclass."""
+        return lazily(kind, self._read, Parameter("arguments", ()))
 
-    def sizes(self, name: str, count: int) -> list[Expr]:
-        return [self.size(name, position) for position in range(count)]
-
-    def pointer(self, name: str, dtype: np.dtype) -> Pointer:
-        def resolve(words: Pointer) -> Pointer:
-            # A negative base is minus the bytes in a row of a buffer that lives in scratch: see kinds/chain.py.
-            base = words[0]
-            private = self.scratch.address + base * self._first_row
-            return self.at(self.select(base < 0, private, self.bases[self.at_least(base, 0)]) + words[1], U8)
-
-        return self._argument(Slot(name, None, True), resolve).of(dtype)
+    def cut(self, kind: type[A]) -> A:
+        """What the launch's schedule gave, likewise."""
+        return lazily(kind, self._read, Parameter("cut", ()))
 
     def fault(self, condition: Expr) -> None:
         """Where the data is beyond this kernel, such as an index out of range, have the NumPy tier redo the run."""
@@ -107,33 +88,16 @@ class Task(Function):
         start = (self.task if task is None else task) * block
         return start, self.at_most(start + block, total)
 
-    def _argument(self, slot: Slot, read: Callable[[Pointer], Any]) -> Any:
-        if slot not in self.slots:
+    def _read(self, parameter: Parameter) -> Expr | Pointer:
+        if parameter not in self.interface:
             with self.at_entry():
-                self.slots[slot] = read(self.record + self.words)
-            self.words += 1 + slot.is_pointer
-        return self.slots[slot]
+                words = self.record + self.words
+                self.interface[parameter] = self._pointer(words) if parameter.is_pointer else words[0]
+            self.words += 1 + parameter.is_pointer
+        return self.interface[parameter]
 
-
-def ceil_divide(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def task_count(cycles: float, threads: int) -> int:
-    """How many tasks to cut this much work into."""
-    return 1 if threads == 1 else max(1, min(threads * TASKS_PER_THREAD, int(cycles // TASK_CYCLES)))
-
-
-def share_evenly(machine: Machine, threads: int, units: int, cycles_each: float) -> dict[str, Any]:
-    """The schedule of a kernel whose tasks each take a `block` of independent units.
-
-    A schedule is a function of the machine, the thread count and a run's sizes. It gives `tasks`, perhaps `scratch`
-    in bytes, and any arguments that depend on how the work is cut: numbers, or arrays to be passed as pointers.
-    """
-    block = max(1, ceil_divide(units, task_count(units * cycles_each, threads)))
-    return {"tasks": ceil_divide(units, block), "block": block, "units": units}
-
-
-def cut_units(machine: Machine, groups: int, units: int, block: int, *_: int) -> dict[str, Any]:
-    """The schedule of such a kernel in a chain, which has chosen the block."""
-    return {"tasks": ceil_divide(units, block), "block": block, "units": units, "scratch": 0}
+    def _pointer(self, words: Pointer) -> Pointer:
+        # A negative base is minus the bytes in a row of a buffer that lives in scratch: see kinds/chain.py.
+        base = words[0]
+        private = self.scratch.address + base * self._first_row
+        return self.at(self.select(base < 0, private, self.bases[self.at_least(base, 0)]) + words[1], U8)

@@ -3,20 +3,18 @@
 import collections
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from opruntime.codegen.kernel import ceil_divide, task_count
-from opruntime.codegen.kinds.chain import Chain
-from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.arguments import Arguments
+from opruntime.codegen.kinds.chain import Chain, ChainSchedule
+from opruntime.codegen.machine import Machine
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
-from opruntime.lowering.steps import Launch
+from opruntime.lowering.launch import Launch
 from opruntime.lowering.views import Buffer
 
 _LOOKAHEAD = 6  # launches that may lie between two members, such as the packing of the second one's operand
 _FEWEST_ROWS = 96  # with fewer there are too few blocks to share among threads
-_SMALLEST_BLOCK = 12
 
 
 def form_chains(
@@ -75,18 +73,20 @@ def _chain(members: Sequence[Launch], readers: collections.Counter[Buffer]) -> L
         row = dims.exact_quotient(view.buffer.size, groups * count)
         if read[view.buffer] == readers[view.buffer] and row is not None:
             private[view.buffer] = row
-    schedule = _Schedule(
-        tuple((own.cut, len(member.sizes)) for own, member in zip(rows, members)),
-        math.lcm(*(own.tile_rows or 1 for own in rows)),
-    )
     flops = sum(member.flops for member in members)
-    member_sizes = [size for member in members for size in member.sizes]
-    row_bytes = [row * buffer.dtype.itemsize for buffer, row in private.items()]
+    schedules: list[Any] = [member.schedule for member in members]
+    schedule = ChainSchedule(
+        members=tuple(schedules),
+        groups=groups,
+        rows=count,
+        tile_rows=math.lcm(*(own.tile_rows or 1 for own in rows)),
+        flops=flops,
+        row_bytes=tuple(row * buffer.dtype.itemsize for buffer, row in private.items()),
+    )
     return Launch(
         Chain(),
-        {},
+        Arguments(),
         schedule,
-        (groups, count, flops, *member_sizes, *row_bytes),
         flops,
         reads=[view for member in members for view in member.reads if view.buffer not in private],
         writes=[view for member in members for view in member.writes if view.buffer not in private],
@@ -94,31 +94,3 @@ def _chain(members: Sequence[Launch], readers: collections.Counter[Buffer]) -> L
         members=members,
         private=private,
     )
-
-
-@dataclass(frozen=True)
-class _Schedule:
-    """One cut for all the members. Their arguments go under the prefixes "0.", "1." and so on."""
-
-    cuts: tuple[tuple[Callable[..., dict[str, Any]], int], ...]
-    tile_rows: int
-
-    def __call__(
-        self, machine: Machine, threads: int, groups: int, rows: int, flops: int, *sizes: int
-    ) -> dict[str, Any]:
-        row_bytes = sizes[sum(count for _, count in self.cuts) :]
-        tiles = ceil_divide(rows, self.tile_rows)
-        fitting = machine.level2_bytes // 4 // (max(sum(row_bytes), 1) * self.tile_rows)
-        wanted = ceil_divide(task_count(flops / machine.vector_bytes, threads), groups)
-        block = max(min(fitting, ceil_divide(tiles, wanted)), ceil_divide(_SMALLEST_BLOCK, self.tile_rows))
-        block = ceil_divide(tiles, ceil_divide(tiles, block)) * self.tile_rows
-        result: dict[str, Any] = {"rows": rows, "block": block, "blocks": ceil_divide(rows, block), "private": []}
-        scratch, remaining = 0, iter(sizes)
-        for position, (cut, count) in enumerate(self.cuts):
-            own = cut(machine, groups, rows, block, *(next(remaining) for _ in range(count)))
-            result.update({f"{position}.{name}": value for name, value in own.items()})
-            scratch = max(scratch, own["scratch"])
-        for size in row_bytes:
-            result["private"].append(ceil_divide(scratch, CACHE_LINE) * CACHE_LINE)
-            scratch = result["private"][-1] + block * size
-        return {**result, "tasks": groups * result["blocks"], "scratch": scratch}

@@ -1,4 +1,4 @@
-"""A region: a stretch of nodes lowered together, which runs as one native call."""
+"""A region: a run of nodes lowered together, which runs as one native call."""
 
 from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from opruntime.codegen.machine import Machine
 from opruntime.ir import Node, Value
 from opruntime.ir.assumptions import Assumptions
+from opruntime.lowering import optimisations
 from opruntime.lowering.chains import form_chains
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.steps import Launch, Step
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.drafts import Draft
+from opruntime.lowering.launch import Launch
+from opruntime.lowering.registry import rule_of
+from opruntime.lowering.requirements import RefusalError
 from opruntime.lowering.views import Buffer, View
 
 
@@ -20,6 +24,10 @@ class Region:
     launches: list[Launch]
     setup: list[Launch]
     """Launches that fill constant buffers, once."""
+    refused: dict[Node, str]
+    """The nodes that their rules handed to the NumPy tier, each with the reason."""
+    left_over: list[Node]
+    """The nodes that wait for a refused one, in order. They have not been lowered."""
 
 
 def lower_region(
@@ -28,36 +36,59 @@ def lower_region(
     row_major: Collection[Value],
     orders: MutableMapping[Value, Sequence[int]],
     machine: Machine,
-    bets: Assumptions,
+    assumptions: Assumptions,
 ) -> Region:
-    """An output keeps the layout it has unless it is among `row_major`; `orders` tells later regions which that is."""
-    r = Lowering(machine, bets, nodes, set(outputs), orders)
-    for node in nodes:
-        r.lower(node)
+    """An output keeps the layout it has unless it is among `row_major`; `orders` tells later regions which that is.
+
+    The region's outputs are those of `outputs` that it makes, and what its refused and left-over nodes read from it.
+    """
+    r = Lowering(machine, assumptions, nodes, set(outputs), orders)
+    refused, left_over = _lower_nodes(r, nodes)
+    wanted = [*outputs, *(value for node in (*refused, *left_over) for value in node.operands)]
     placed: dict[Value, View] = {}
     taken: set[Buffer] = set()
-    for value in outputs:
+    for value in dict.fromkeys(value for value in wanted if value in r.values.makers):
         view = r.view(value)
         order = list(range(view.rank)) if value in row_major else view.order
-        if not view.is_whole(order) or view.buffer.writer is None or view.buffer in taken:
+        if not view.is_whole(order) or view.buffer not in r.drafts.writers or view.buffer in taken:
             own = r.allocate(view.dtype, view.dims, order)
             own.buffer.may_be_constant = False
-            with r.on_behalf_of(value):
+            with r.drafts.on_behalf_of(r.values.makers[value]):
                 view = r.copy(view, own)
         placed[value], orders[value] = view, order
         taken.add(view.buffer)
     live = set(taken)
-    launches = form_chains(machine, _live_launches(r.steps, live), taken, bets.estimate)
-    setup = _live_launches(r.setup, live)
-    return Region({value: view for value, view in r.inputs.items() if view.buffer in live}, placed, launches, setup)
+    launches = _live_launches(r.drafts.each_run, live)
+    if optimisations.CHAINS:
+        launches = form_chains(machine, launches, taken, assumptions.estimate)
+    setup = _live_launches(r.drafts.setup, live)
+    inputs = {value: view for value, view in r.values.inputs.items() if view.buffer in live}
+    return Region(inputs, placed, launches, setup, refused, left_over)
 
 
-def _live_launches(steps: Sequence[Step], live: set[Buffer]) -> list[Launch]:
+def _lower_nodes(r: Lowering, nodes: Sequence[Node]) -> tuple[dict[Node, str], list[Node]]:
+    refused: dict[Node, str] = {}
+    left_over: list[Node] = []
+    missing: set[Value] = set()
+    for node in nodes:
+        if missing and not missing.isdisjoint(rule_of(node).data(node)):
+            left_over.append(node)
+            missing.update(node.outputs)
+            continue
+        try:
+            r.lower(node)
+        except RefusalError as refusal:
+            refused[node] = str(refusal)
+            missing.update(node.outputs)
+    return refused, left_over
+
+
+def _live_launches(drafts: Sequence[Draft], live: set[Buffer]) -> list[Launch]:
     """The launches that lead to the live buffers, without the stores that nothing reads."""
     launches = []
-    for step in reversed(steps):
-        step.drop_unread(live)
-        if step.writes:
-            launches.append(step.launch())
+    for draft in reversed(drafts):
+        draft.drop_unread(live)
+        if draft.writes:
+            launches.append(draft.launch())
             live.update(view.buffer for view in launches[-1].reads)
     return launches[::-1]

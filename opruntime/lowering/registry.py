@@ -8,8 +8,10 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from opruntime.ir import Node, Value
+from opruntime.errors import Error
+from opruntime.ir import Node, Operator, Value
 from opruntime.ir.assumptions import Assumptions
+from opruntime.ir.registry import built_in
 from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
 
 FLOAT16 = np.dtype(np.float16)
@@ -24,13 +26,6 @@ Kind = Literal["view", "elementwise", "reduction", "kernel"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class NotLowerableError(Exception):
-    """A rule found that it cannot prove a node safe for its kernel after all."""
-
-    def __init__(self, node: Node) -> None:
-        self.node = node
-
-
 @dataclass(frozen=True)
 class Rule:
     lower: Callable[..., Any]
@@ -38,7 +33,8 @@ class Rule:
     dtypes: Collection[np.dtype]
     data_inputs: int | tuple[int, ...] | None
     """How many inputs the kernel reads, or which; the rest, such as shapes, matter only to the plan. None is all."""
-    accepts: Callable[[Node], bool] | None
+    refuses: Callable[[Node], str | None] | None
+    """What about a node is beyond the rule, in a user's words, or None."""
     kind: Kind
     """A view computes nothing, and an elementwise rule gives a Pending."""
     expands: Callable[[Node], bool] | None = None
@@ -50,44 +46,65 @@ class Rule:
         return [value for value in values if value is not None]
 
 
-_rules: dict[str, Rule] = {}
+_rules: dict[Operator, Rule] = {}
 
 
 def lowers(
-    *names: str,
+    *operators: str | Operator,
     dtypes: Collection[np.dtype] = FLOATS,
     data_inputs: int | tuple[int, ...] | None = None,
-    accepts: Callable[[Node], bool] | None = None,
+    refuses: Callable[[Node], str | None] | None = None,
     kind: Kind = "kernel",
     expands: Callable[[Node], bool] | None = None,
 ) -> Callable[[F], F]:
     """Register a rule. It sees only nodes whose data inputs and outputs have these dtypes, known sizes and no zeros."""
 
     def register(function: F) -> F:
-        _rules.update(dict.fromkeys(names, Rule(function, dtypes, data_inputs, accepts, kind, expands)))
+        for operator in operators:
+            record = built_in(operator) if isinstance(operator, str) else operator
+            if record is None:
+                raise Error(f"there is no operator {operator!r} to lower")
+            if record in _rules:
+                raise Error(f"operator {record.name!r} already has a lowering rule")
+            _rules[record] = Rule(function, dtypes, data_inputs, refuses, kind, expands)
         return function
 
     return register
 
 
 def rule_for(node: Node) -> Rule | None:
-    return _rules.get(node.op.name)
+    return _rules.get(node.op)
 
 
 def rule_of(node: Node) -> Rule:
-    """The rule of a node that `can_lower` has accepted."""
-    return _rules[node.op.name]
+    """The rule of a node that `why_not_generated` has let through."""
+    return _rules[node.op]
 
 
-def can_lower(node: Node, bets: Assumptions) -> bool:
+def why_not_generated(node: Node, assumptions: Assumptions) -> str | None:
+    """Why the node must run on the NumPy tier, as far as can be told before lowering it. None if its rule may try."""
     rule = rule_for(node)
     if rule is None:
-        return False
+        return "no generated kernel"
     tensors = [*rule.data(node), *node.outputs]
-    if not all(value.has_rank and value.rank <= _MOST_AXES and value.dtype in rule.dtypes for value in tensors):
-        return False
-    if any(abs(length) > _LONGEST_WINDOW for name in _WINDOW_ATTRIBUTES for length in node.attrs.get(name) or ()):
-        return False
-    if rule.accepts is not None and not rule.accepts(node):
-        return False
-    return all(bets.at_least(size, 1) for value in tensors for size in value.dims)
+    for value in tensors:
+        if not value.has_rank:
+            return "a value that is not a tensor of known rank"
+        if value.dtype not in rule.dtypes:
+            return f"no generated kernel for {'strings' if value.dtype.kind == 'O' else value.dtype}"
+        if value.rank > _MOST_AXES:
+            return f"a tensor of more than {_MOST_AXES} axes"
+    for name in _WINDOW_ATTRIBUTES if node.attrs else ():
+        if any(abs(length) > _LONGEST_WINDOW for length in node.attrs.get(name) or ()):
+            return f"{name} beyond {_LONGEST_WINDOW}"
+    if rule.refuses is not None and (reason := rule.refuses(node)) is not None:
+        return reason
+    for size in dict.fromkeys(size for value in tensors for size in value.dims):
+        if not assumptions.at_least(size, 1):
+            return "an empty tensor" if size == 0 else "a size that may be zero"
+    return None
+
+
+def unless(accepts: Callable[[Node], bool], why: str) -> Callable[[Node], str | None]:
+    """A rule's `refuses`, where there is only one reason."""
+    return lambda node: None if accepts(node) else why

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from opruntime.codegen.schedules import Recipe
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
 
@@ -31,10 +32,8 @@ class Buffer:
     """A constant's memory: the model's own array, or one that the plan fills once."""
     is_constant: bool = False
     may_be_constant: bool = True
-    recipe: tuple[Callable[..., np.ndarray], tuple[Any, ...]] | None = None
-    """For a table that depends on a run's sizes: the function that makes it, and its arguments."""
-    writer: Any = None
-    """The last step that writes to it."""
+    recipe: Recipe | None = None
+    """For a table that depends on a run's sizes."""
 
     @property
     def nbytes(self) -> Dim:
@@ -86,7 +85,7 @@ class View:
         return [axis if stride == 0 else next(moving) for axis, stride in enumerate(self.strides)]
 
     @property
-    def is_stretched(self) -> bool:
+    def is_broadcast(self) -> bool:
         """Whether some cell appears more than once."""
         return any(stride == 0 and size != 1 for size, stride in zip(self.dims, self.strides))
 
@@ -110,6 +109,12 @@ class View:
         """The listed axes in that order. An axis that is left out stays at its first position."""
         axes = list(axes)
         return self.restride([self.dims[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def along(self, axes: Sequence[int | None]) -> View:
+        """Like `permute`, where None is a new axis of size 1."""
+        sizes = tuple([1 if axis is None else self.dims[axis] for axis in axes])
+        strides = tuple([0 if axis is None else self.strides[axis] for axis in axes])
+        return View(self.buffer, self.offset, sizes, strides, self.read_as)
 
     def reinterpret(self, dtype: np.dtype) -> View | None:
         """Neighbours along the last axis read as one element of a wider dtype, if they are sure to line up."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from opruntime.ir.dims import Dim
-from opruntime.lowering.steps import Launch
+from opruntime.lowering.launch import Launch
 from opruntime.lowering.views import Buffer
 
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
-from opruntime.lowering.steps import Launch
+from opruntime.lowering.launch import Launch
 from opruntime.lowering.views import View
 from opruntime.runtime.context import Timing
 from opruntime.runtime.sizes import Sizes

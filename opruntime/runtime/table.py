@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +11,14 @@ import numpy as np
 
 from opruntime import limits
 from opruntime.codegen import compiler
-from opruntime.codegen.kernel import ABSOLUTE, ARENA, LENGTH, Routine, Slot
+from opruntime.codegen.arguments import Parameter
+from opruntime.codegen.kernel import ABSOLUTE, ARENA, LENGTH, Routine
 from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.schedules import Recipe, Schedule, parts_of, with_sizes
+from opruntime.codegen.structs import pick
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim, Size
-from opruntime.lowering.steps import Launch
+from opruntime.lowering.launch import Launch
 from opruntime.lowering.views import Buffer, View
 from opruntime.runtime.arena import assign_slots
 from opruntime.runtime.context import PlanDoesNotApplyError
@@ -60,24 +62,24 @@ class _Answer(NamedTuple):
 class _Source:
     """A schedule or recipe, and the words taken from it. It keeps its last answer: a new shape changes few sizes."""
 
-    def __init__(self, group: int, function: Callable[..., Mapping[str, Any]], arguments: list[int]) -> None:
+    def __init__(self, group: int, function: Callable[..., Any], arguments: list[int]) -> None:
         self._group, self._function, self._arguments = group, function, arguments
-        self.picks: dict[tuple[str, int | None], int] = {}
+        self.picks: dict[tuple[str | int, ...], int] = {}
         self._last: tuple[list[Any] | None, Any] = (None, None)
 
-    def hole(self, name: str, position: int | None = None) -> Hole:
-        return self._group, self.picks.setdefault((name, position), len(self.picks))
+    def hole(self, *path: str | int) -> Hole:
+        return self._group, self.picks.setdefault(path, len(self.picks))
 
     def answer(self, values: Sequence[Any]) -> _Answer:
         arguments, (last_arguments, answer) = [values[index] for index in self._arguments], self._last
         if arguments != last_arguments:
             given = self._function(*arguments)
-            picked = [given[name] if position is None else given[name][position] for name, position in self.picks]
+            picked = [pick(given, path) for path in self.picks]
             arrays = [item for item in picked if isinstance(item, np.ndarray)]
             numbers = (
                 [item.ctypes.data if isinstance(item, np.ndarray) else item for item in picked] if arrays else picked
             )
-            answer = _Answer(numbers, arrays, given.get("tasks", 1), given.get("scratch", 0))
+            answer = _Answer(numbers, arrays, getattr(given, "tasks", 1), getattr(given, "scratch", 0))
             self._last = arguments, answer
         return answer
 
@@ -121,30 +123,33 @@ class Table:
     def _index(self, expression: Any) -> int:
         return self._indices.setdefault((type(expression), expression), len(self._indices))
 
-    def _source(self, key: Any, function: Callable[..., Mapping[str, Any]], arguments: Sequence[Any]) -> _Source:
+    def _source(self, data: Schedule | Recipe, function: Callable[..., Any], *arguments: Any) -> _Source:
+        """`function` takes the data with its sizes filled in, and then the arguments."""
+        key = data, arguments
         if key not in self._sources:
+            sizes = list(dict.fromkeys(parts_of(data, Size)))
             self._sources[key] = _Source(
-                _FIRST_SOURCE + len(self._sources), function, list(map(self._index, arguments))
+                _FIRST_SOURCE + len(self._sources),
+                lambda *numbers: function(with_sizes(data, dict(zip(sizes, numbers))), *arguments),
+                list(map(self._index, sizes)),
             )
         return self._sources[key]
 
-    def _add_record(self, launch: Launch, chain: Launch | None = None, prefix: str = "") -> int:
-        """A chain's member takes its schedule from the chain's, under a prefix."""
+    def _add_record(self, launch: Launch, chain: Launch | None = None, prefix: tuple[str | int, ...] = ()) -> int:
+        """A chain's member takes its cut from the chain's, under a prefix."""
         owner, start, compiled = chain or launch, len(self._words), compiler.load(launch.kernel, self._machine)
-        function = functools.partial(owner.schedule, self._machine, self._threads)
-        schedule = self._source((owner.schedule, owner.sizes), function, owner.sizes)
+        schedule = self._source(owner.schedule, type(owner.schedule).cut, self._machine, self._threads)
         self._words.append(compiled.address)
-        for slot in (Slot("tasks", None, False), None, *compiled.slots):
-            if slot is None:
+        for parameter in (Parameter("cut", ("tasks",)), None, *compiled.parameters):
+            if parameter is None:
                 self._words.append(0)
-            elif slot.name not in launch.arguments:
-                self._words += [ABSOLUTE] * slot.is_pointer
-                self._add_word(0, schedule.hole(prefix + slot.name, slot.position))
+            elif parameter.source == "cut":
+                self._words += [ABSOLUTE] * parameter.is_pointer
+                self._add_word(0, schedule.hole(*prefix, *parameter.path))
             else:
-                argument = launch.arguments[slot.name]
-                self._add_argument(argument if slot.position is None else argument[slot.position], owner, schedule)
+                self._add_argument(pick(launch.arguments, parameter.path), owner, schedule)
         for position, member in enumerate(launch.members):
-            self._add_record(member, launch, f"{position}.")
+            self._add_record(member, launch, ("members", position))
         self._words[start + LENGTH] = len(self._words) - start
         return start
 
@@ -164,12 +169,9 @@ class Table:
             self._add_word(ABSOLUTE)
             self._add_word(offset + buffer.data.ctypes.data)
         elif buffer.recipe is not None:
-            make, arguments = buffer.recipe
-            recipe = self._source(
-                (make, arguments, buffer.dtype), functools.partial(_cook, make, buffer.dtype), arguments
-            )
+            recipe = self._source(buffer.recipe, _cook, buffer.dtype)
             self._add_word(ABSOLUTE)
-            self._add_word(offset, recipe.hole("array"))
+            self._add_word(offset, recipe.hole())
         elif buffer in self._bases:
             self._add_word(self._bases[buffer])
             self._add_word(offset)
@@ -203,8 +205,8 @@ class Table:
         return Bound(words, start, start + words.nbytes, threads, arena_bytes, _padded(scratch), extents, arrays)
 
 
-def _cook(make: Callable[..., np.ndarray], dtype: np.dtype, *arguments: Any) -> dict[str, np.ndarray]:
-    return {"array": np.ascontiguousarray(make(*arguments), dtype)}
+def _cook(recipe: Recipe, dtype: np.dtype) -> np.ndarray:
+    return np.ascontiguousarray(recipe.make(), dtype)
 
 
 def _padded(size: int) -> int:

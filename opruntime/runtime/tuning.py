@@ -13,7 +13,7 @@ from opruntime.ir.assumptions import Assumptions
 from opruntime.ir.dims import Dim
 from opruntime.ir.types import FLOAT32, FLOAT64, HALVES
 from opruntime.lowering.region import Region, lower_region
-from opruntime.lowering.registry import NotLowerableError, can_lower, rule_for, rule_of
+from opruntime.lowering.registry import rule_for, rule_of, why_not_generated
 from opruntime.passes.narrow_types import NarrowTypeSimplifier
 from opruntime.runtime.assembly import Assembler
 from opruntime.runtime.plan import Plan
@@ -101,16 +101,18 @@ def _partition(graph: Simplified, machine: Machine, bets: Assumptions) -> list[N
     roots = [*graph.outputs, *(definers[symbol].output for symbol in guarded)]
     outputs, refused = set(graph.outputs), set[Node]()
     while True:  # handing a node to NumPy changes the stages around it, so each refusal starts over
-        stages = cut_into_stages(graph.nodes, roots, definers, lambda n: n not in refused and can_lower(n, bets))
+        stages = cut_into_stages(
+            graph.nodes, roots, definers, lambda n: n not in refused and not why_not_generated(n, bets)
+        )
         native = (stage for stage in stages if stage.is_native)
         if small := [stage for stage in native if not _is_worth_generating(stage, outputs, bets)]:
             refused.update(node for stage in small for node in stage.nodes)
             continue
         check_static_sizes([node for stage in stages for node in stage.nodes])
-        try:
-            return _lower(stages, graph.outputs, machine, bets)
-        except NotLowerableError as error:
-            refused.add(error.node)
+        parts = _lower(stages, graph.outputs, machine, bets)
+        if not (parts and isinstance(parts[-1], Region) and parts[-1].refused):
+            return parts
+        refused.update(parts[-1].refused)
 
 
 def _lower(
@@ -126,6 +128,8 @@ def _lower(
         if stage.is_native:
             leaving = [value for node in stage.nodes for value in node.outputs if last_use[value] > index]
             parts.append(lower_region(stage.nodes, leaving, set(outputs), orders, machine, bets))
+            if parts[-1].refused:  # type: ignore[union-attr]
+                break
         else:
             parts += stage.nodes
     return parts

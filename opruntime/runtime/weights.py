@@ -15,8 +15,8 @@ import numpy as np
 from opruntime.codegen.machine import CACHE_LINE
 from opruntime.ir import Value
 from opruntime.kernels import memory
+from opruntime.lowering.launch import Launch
 from opruntime.lowering.region import Region
-from opruntime.lowering.steps import Launch
 from opruntime.lowering.views import View
 
 _SMALLEST_RELEASED = 1 << 16
@@ -82,7 +82,7 @@ def _release_source(launch: Launch, holders: Holders) -> None:
         return
     source, packed, panel_axis = launch.packs
     array, panels = source.buffer.data, packed.buffer.data
-    if array is None or panels is None or source.is_stretched or source.size != array.size:
+    if array is None or panels is None or source.is_broadcast or source.size != array.size:
         return
     if (span := _span(array)) is not None:
         holders.release(span, functools.partial(_unpack, _strided(packed, panels), panel_axis, source))

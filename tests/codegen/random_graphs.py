@@ -24,10 +24,10 @@ from unittest import mock
 import numpy as np
 
 import opruntime
-from opruntime.codegen import compiler, kernel, language, machine
+from opruntime.codegen import compiler, language, machine, schedules
 from opruntime.ir import TensorType
 from opruntime.ir.registry import as_tuple
-from opruntime.lowering import remaps
+from opruntime.lowering.launchers import remaps
 from opruntime.runtime import native_step, program, table, tuning
 from opruntime.runtime.context import Settings
 from opruntime.runtime.numpy_step import bound_kernel
@@ -222,7 +222,7 @@ def _generated_code(draft, tally):
     """Generate code for everything, with guard bytes, and count the times that a session quietly does without."""
     target = draft.choice(_machines())
     smallest_region = draft.choice([-1, -1, -1, -1, 200])  # the smaller ones fall to NumPy, so that stages alternate
-    task_cycles = draft.choice([kernel.TASK_CYCLES, 100, 1])  # so that small problems are cut into many tasks too
+    task_cycles = draft.choice([schedules.TASK_CYCLES, 100, 1])  # so that small problems are cut into many tasks too
     make_plan, run_tuned, run_step = tuning.tuned_plan, program.Program._run_tuned, native_step.NativeStep.__call__
 
     def counted_plan(*arguments):
@@ -249,7 +249,7 @@ def _generated_code(draft, tally):
         mock.patch.object(compiler, "load", counted_load),
         mock.patch.object(machine, "current", lambda: target),
         mock.patch.object(language.Function, "intrinsic", _in_host_instructions),
-        mock.patch.object(kernel, "TASK_CYCLES", task_cycles),
+        mock.patch.object(schedules, "TASK_CYCLES", task_cycles),
         mock.patch.object(program, "TINY", 0),
         mock.patch.object(remaps, "SMALLEST_UNROLLED", draft.choice([0, 0, 2**60])),
         mock.patch.object(program.Program, "_run_tuned", counted_run),

@@ -61,7 +61,7 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
 
     def note(routine, target):
         routines[routine] = function = routine.function(target)
-        return compiler.Compiled(0, tuple(getattr(function, "slots", ())))
+        return compiler.Compiled(0, tuple(getattr(function, "interface", ())))
 
     monkeypatch.setattr(machine, "current", lambda: AARCH64)
     monkeypatch.setattr(compiler, "load", note)

@@ -12,7 +12,7 @@ from opruntime.codegen.kinds.remap.axis_maps import Padding, Sliding
 from opruntime.codegen.kinds.remap.patterns import line_patterns
 from opruntime.codegen.kinds.remap.tabled import Remap
 from opruntime.codegen.kinds.remap.unrolled import UnrolledRemap
-from opruntime.lowering import remaps
+from opruntime.lowering.launchers import remaps
 from tests.support import assert_close, assert_tiers_agree, make_graph, normal, run
 
 # Short and ragged lines, few and many channels, whole vectors of channels, and lines that are cut into pieces.
@@ -226,7 +226,7 @@ def test_a_line_with_too_many_patterns_is_left_to_the_tables():
 
 def test_tables_do_not_grow_with_a_line():
     made = tables.line_tables(Padding(10**6, 200, 200, "reflect"), 1, 16, 512, np.dtype(np.float32))
-    assert sum(np.asarray(table).nbytes for table in made.values()) < 10**5
+    assert sum(np.asarray(table).nbytes for table in vars(made).values()) < 10**5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

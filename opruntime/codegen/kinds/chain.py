@@ -5,21 +5,67 @@ alike. A buffer between them exists only as one block in each thread's scratch; 
 the members subtract the block's first row.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
+from opruntime.codegen.arguments import P, S
 from opruntime.codegen.kernel import ADDRESS, LENGTH, Kernel, Task
 from opruntime.codegen.language import I64
+from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.schedules import BoundCut, Count, Cut, RowwiseSchedule, Schedule, ceil_divide, task_count
+
+_SMALLEST_BLOCK = 12
 
 
-@dataclass(frozen=True)
+class ChainCut(Cut[S, P]):
+    rows: S
+    blocks: S
+    """Both are in each group."""
+    block: S
+    members: Sequence[Cut[S, P]]
+    private: Sequence[S]
+    """Where in scratch each buffer between the members lies."""
+
+
 class Chain(Kernel):
-    """Arguments: the `rows` and the `blocks` in each group, and the rows in a `block`."""
-
     def emit(self, k: Task) -> None:
-        group, block = k.unravel(k.task, [0, k.size("blocks")])
-        first_row = group * k.size("rows") + block * k.size("block")
+        cut = k.cut(ChainCut)
+        group, block = k.unravel(k.task, [0, cut.blocks])
+        first_row = group * cut.rows + block * cut.block
         member, end = k.variable((k.record + k.words).address), (k.record + k.record[LENGTH]).address
         with k.repeat(lambda: member.value < end):
             record = k.at(member.value, I64)
             k.call(record[ADDRESS], record, k.bases, k.task, k.scratch, first_row)
             member.value += record[LENGTH] * 8
+
+
+class ChainSchedule(Schedule):
+    """One cut for all the members."""
+
+    members: tuple[RowwiseSchedule, ...]
+    groups: Count
+    rows: Count
+    tile_rows: int
+    flops: Count
+    row_bytes: tuple[Count, ...]
+    """Of each buffer between the members."""
+
+    def cut(self, machine: Machine, threads: int) -> BoundCut:
+        tiles = ceil_divide(self.rows, self.tile_rows)
+        fitting = machine.level2_bytes // 4 // (max(sum(self.row_bytes), 1) * self.tile_rows)
+        wanted = ceil_divide(task_count(self.flops / machine.vector_bytes, threads), self.groups)
+        block = max(min(fitting, ceil_divide(tiles, wanted)), ceil_divide(_SMALLEST_BLOCK, self.tile_rows))
+        block = ceil_divide(tiles, ceil_divide(tiles, block)) * self.tile_rows
+        members = [member.cut_rows(machine, self.groups, self.rows, block) for member in self.members]
+        scratch, private, blocks = max(member.scratch for member in members), [], ceil_divide(self.rows, block)
+        for size in self.row_bytes:
+            private.append(ceil_divide(scratch, CACHE_LINE) * CACHE_LINE)
+            scratch = private[-1] + block * size
+        return ChainCut(
+            tasks=self.groups * blocks,
+            scratch=scratch,
+            rows=self.rows,
+            blocks=blocks,
+            block=block,
+            members=members,
+            private=private,
+        )

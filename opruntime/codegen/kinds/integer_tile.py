@@ -1,7 +1,6 @@
 """The matrix tile for 8-bit products. Its elements are 32-bit words, each holding neighbours along the depth."""
 
 import functools
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -9,13 +8,17 @@ import numpy as np
 from opruntime.codegen.kinds.tile import Tile, choose_tile
 from opruntime.codegen.language import I32, U8, Expr
 from opruntime.codegen.machine import Machine
+from opruntime.codegen.schedules import (
+    Count,
+    Recipe,
+)
 
 I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
 
 Instruction = Literal["vpdpbusd", "sdot", "vpmaddwd", "portable"]
 
-# x86's older byte product, vpmaddubsw, saturates. So without VNNI the codes are widened, and go in pairs.
-_CODES: dict[Instruction, tuple[np.dtype, np.dtype]] = {
+# x86's older byte product, vpmaddubsw, saturates. So without VNNI the bytes are widened, and go in pairs.
+_OPERAND_DTYPES: dict[Instruction, tuple[np.dtype, np.dtype]] = {
     "vpdpbusd": (U8, I8),
     "sdot": (I8, I8),
     "vpmaddwd": (I16, I16),
@@ -23,20 +26,19 @@ _CODES: dict[Instruction, tuple[np.dtype, np.dtype]] = {
 }
 
 
-@dataclass(frozen=True)
 class IntegerTile(Tile):
-    """Each multiply-add is the exact dot product of two words' codes. Sums wrap at 32 bits."""
+    """Each multiply-add is the exact dot product of two words' quantised values. Sums wrap at 32 bits."""
 
     instruction: Instruction
 
     @property
-    def codes(self) -> tuple[np.dtype, np.dtype]:
+    def operand_dtypes(self) -> tuple[np.dtype, np.dtype]:
         """What the words of `a` and of `b` hold."""
-        return _CODES[self.instruction]
+        return _OPERAND_DTYPES[self.instruction]
 
     @property
     def products_per_element(self) -> int:
-        return I32.itemsize // self.codes[0].itemsize
+        return I32.itemsize // self.operand_dtypes[0].itemsize
 
     def multiply_add(self, a: Expr, b: Expr, total: Expr) -> Expr:
         k, bits = a.k, self.lanes * 32
@@ -51,6 +53,18 @@ class IntegerTile(Tile):
         return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
 
+class WordsOfOnes(Recipe):
+    """The words of `depth` ones of this dtype, and then zeros."""
+
+    depth: Count
+    dtype: np.dtype
+
+    def make(self) -> np.ndarray:
+        return np.pad(np.ones(self.depth, self.dtype), (0, -self.depth % (I32.itemsize // self.dtype.itemsize))).view(
+            I32
+        )
+
+
 def _instruction(machine: Machine) -> Instruction:
     if not machine.is_x86:
         return "sdot" if "dotprod" in machine.features else "portable"
@@ -62,6 +76,6 @@ def choose_integer_tile(machine: Machine, columns: int) -> IntegerTile:
     instruction, lanes = _instruction(machine), machine.lanes(I32)
     shape = choose_tile(machine, I32, columns)
     # A pair's product waits in a register of its own before it is added. A narrower tile leaves one free.
-    if _CODES[instruction][0] == I16 and (shape.rows + 1) * shape.vectors + 2 > machine.registers:
+    if _OPERAND_DTYPES[instruction][0] == I16 and (shape.rows + 1) * shape.vectors + 2 > machine.registers:
         shape = choose_tile(machine, I32, 2 * lanes)
     return IntegerTile(I32, shape.rows, shape.vectors, lanes, instruction)

@@ -1,16 +1,26 @@
 """Reading and writing a tensor at indices that only a run knows. An index out of range is a fault."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from opruntime.codegen.formula import ARITHMETIC
-from opruntime.codegen.kernel import Kernel, Task, ceil_divide, share_evenly, task_count
-from opruntime.codegen.kinds.rows import Reader, RowKernel
+from opruntime.codegen.arguments import Arguments, P, S
+from opruntime.codegen.fusion import ARITHMETIC
+from opruntime.codegen.kernel import Kernel, Task
+from opruntime.codegen.kinds.rows import Reader, RowArguments, RowKernel
 from opruntime.codegen.language import I64, Expr, Pointer
 from opruntime.codegen.machine import Machine
+from opruntime.codegen.schedules import (
+    BoundCut,
+    Count,
+    Schedule,
+    UnitCut,
+    ceil_divide,
+    own_units,
+    share_evenly,
+    task_count,
+)
 
 
 def _from_front(k: Task, index: Expr, length: Expr) -> Expr:
@@ -22,10 +32,16 @@ def _from_front(k: Task, index: Expr, length: Expr) -> Expr:
     return k.select(is_valid, index, 0)
 
 
-@dataclass(frozen=True)
-class Lookup(RowKernel):
-    """Arguments: `x` and `indices` with their `_strides`, and the `length` and `step` of the axis that is indexed."""
+class LookupArguments(RowArguments[S, P]):
+    x: P
+    indices: P
+    """Both have strides over the result's axes."""
+    length: S
+    step: S
+    """Both are of the axis of x that is indexed."""
 
+
+class Lookup(RowKernel):
     dtype: np.dtype
     index_dtype: np.dtype
     along_vector: Literal["indices", "dense", "strided"]
@@ -33,26 +49,42 @@ class Lookup(RowKernel):
     reads_all = False
 
     def reader(self, k: Task, coordinates: Sequence[Expr]) -> Reader:
-        x = k.pointer("x", self.dtype) + k.dot(coordinates, k.sizes("x_strides", self.rank - 1))
-        indices = k.pointer("indices", self.index_dtype) + k.dot(coordinates, k.sizes("indices_strides", self.rank - 1))
+        args = k.arguments(LookupArguments)
+        x = args.x.of(self.dtype) + k.dot(coordinates, args.x.strides[: self.rank - 1])
+        indices = args.indices.of(self.index_dtype) + k.dot(coordinates, args.indices.strides[: self.rank - 1])
 
         def offsets(index: Expr) -> Expr:
-            return _from_front(k, index, k.size("length")) * k.size("step")
+            return _from_front(k, index, args.length) * args.step
 
         if self.along_vector == "indices":
             return lambda column, mask: x.gather(offsets((indices + column).load(self.lanes, mask)), mask)
         row = x + offsets(indices.load())
         if self.along_vector == "dense":
             return lambda column, mask: (row + column).load(self.lanes, mask)
-        stride, lanes = k.size("x_strides", self.rank - 1), k.vector(range(self.lanes), I64)
+        stride, lanes = args.x.strides[self.rank - 1], k.vector(range(self.lanes), I64)
         return lambda column, mask: (row + column * stride).gather(lanes * stride, mask)
 
 
-@dataclass(frozen=True)
+class ScatterArguments(Arguments[S, P]):
+    y: P
+    indices: P
+    updates: P
+    x: P | None
+    lengths: Sequence[S]
+    """Of the axes that an index names. Their product is `length`."""
+    length: S
+    count: S
+    width: S
+
+
+class ScatterCut(UnitCut[S, P]):
+    band: S
+    bands: S
+
+
 class Scatter(Kernel):
     """y[outer, indices[i], :] takes in each updates[outer, i, :], in order. All are dense.
 
-    Arguments: those, `count` and `width`, and the `lengths` of the axes that an index names, whose product is `length`.
     A unit owns a `band` of y's rows, and skips other indices.
     """
 
@@ -65,23 +97,24 @@ class Scatter(Kernel):
     """Whether y starts as the argument `x`, rather than as zeros."""
 
     def emit(self, k: Task) -> None:
-        lanes, length, count, width = k.machine.lanes(self.dtype), *map(k.size, ("length", "count", "width"))
-        with k.walk(*k.share(k.size("units"), k.size("block")), [k.index(0), k.size("bands")]) as (_, (outer, band)):
-            first, stop = k.share(length, k.size("band"), band)
+        args, cut = k.arguments(ScatterArguments), k.cut(ScatterCut)
+        lanes, length, count, width = k.machine.lanes(self.dtype), args.length, args.count, args.width
+        with k.walk(*own_units(k), [k.index(0), cut.bands]) as (_, (outer, band)):
+            first, stop = k.share(length, cut.band, band)
             origin = outer * length * width
-            y = k.pointer("y", self.dtype) + origin
+            y = args.y.of(self.dtype) + origin
 
             def start(at: Expr, mask: Expr | None) -> None:
-                x = k.pointer("x", self.dtype) + (origin + at) if self.has_start else None
+                x = args.x.of(self.dtype) + (origin + at) if self.has_start and args.x else None
                 (y + at).store(k.constant(0, self.dtype, lanes) if x is None else x.load(lanes, mask), mask)
 
             k.vectors(first * width, stop * width, lanes, start)
             with k.loop(0, count) as i:
                 row = k.index(0)
-                for component, size in enumerate(k.sizes("lengths", self.components)):
-                    index = k.pointer("indices", self.index_dtype)[i * self.components + component]
+                for component, size in enumerate(args.lengths[: self.components]):
+                    index = args.indices.of(self.index_dtype)[i * self.components + component]
                     row = row * size + _from_front(k, index, size)
-                total, update = y + row * width, k.pointer("updates", self.dtype) + (outer * count + i) * width
+                total, update = y + row * width, args.updates.of(self.dtype) + (outer * count + i) * width
                 with k.when((row >= first) & (row < stop)):
                     k.either(
                         width.equals(1),  # masked vectors would stall on their neighbours
@@ -95,12 +128,16 @@ class Scatter(Kernel):
         value = update.load(lanes, mask)
         total.store(ARITHMETIC[self.operation](total.load(lanes, mask), value) if self.operation else value, mask)
 
-    def schedule(
-        self, machine: Machine, threads: int, outer: int, length: int, count: int, width: int
-    ) -> dict[str, Any]:
-        cycles = 4 * (
-            length * width / machine.lanes(self.dtype) + count * ceil_divide(width, machine.lanes(self.dtype))
-        )
-        band = ceil_divide(length, min(task_count(cycles, threads), ceil_divide(threads, outer)))
-        bands = ceil_divide(length, band)
-        return {**share_evenly(machine, threads, outer * bands, cycles / bands), "band": band, "bands": bands}
+
+class ScatterSchedule(Schedule):
+    lanes: int
+    outer: Count
+    length: Count
+    count: Count
+    width: Count
+
+    def cut(self, machine: Machine, threads: int) -> BoundCut:
+        cycles = 4 * (self.length * self.width / self.lanes + self.count * ceil_divide(self.width, self.lanes))
+        band = ceil_divide(self.length, min(task_count(cycles, threads), ceil_divide(threads, self.outer)))
+        bands = ceil_divide(self.length, band)
+        return ScatterCut(**vars(share_evenly(threads, self.outer * bands, cycles / bands)), band=band, bands=bands)

@@ -1,6 +1,6 @@
-"""A formula run over its whole space: fused elementwise chains, broadcasts, and reductions with what follows them.
+"""A fusion run over its whole space: fused elementwise chains, broadcasts, and reductions with what follows them.
 
-The axes are the kept ones, then the reduced ones, then the vector axis, which is either. A formula that uses a
+The axes are the kept ones, then the reduced ones, then the vector axis, which is either. A fusion that uses a
 reduction's result, as LayerNorm and Softmax do, sweeps the reduced axes several times while they are in cache.
 """
 
@@ -8,22 +8,43 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from opruntime.codegen.formula import COSTLY, REDUCTIONS, Evaluator, Formula, Instruction
-from opruntime.codegen.kernel import Kernel, Task, ceil_divide, task_count
+from opruntime.codegen.arguments import P, S
+from opruntime.codegen.fusion import COSTLY, REDUCTIONS, Evaluator, FusedArguments, Fusion, Instruction
+from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.language import BOOL, F32, Expr, Pointer
 from opruntime.codegen.machine import Machine
+from opruntime.codegen.schedules import (
+    BoundCut,
+    Count,
+    Cut,
+    RowwiseSchedule,
+    ceil_divide,
+    task_count,
+)
 
 _RUN = 128  # terms that a lane adds up before they join its total, which keeps long sums accurate
 
 
-@dataclass(frozen=True)
-class Loops(Kernel):
-    """Arguments: `shape`, and the formula's. A task is a block of kept positions, or a part of one's vector axis."""
+class LoopsArguments(FusedArguments[S, P]):
+    shape: Sequence[S]
 
-    formula: Formula
+
+class LoopsCut(Cut[S, P]):
+    """Tasks of `block` rows by `part` columns, none of which straddles two groups of `rows` rows."""
+
+    rows: S
+    block: S
+    blocks: S
+    part: S
+    parts: S
+
+
+class Loops(Kernel):
+    """A task is a block of kept positions, or a part of one's vector axis."""
+
+    fusion: Fusion
     lanes: int
     kept_rank: int
     reduced_rank: int = 0
@@ -35,62 +56,73 @@ class Loops(Kernel):
 
     @property
     def reduces(self) -> bool:
-        return any(step.op in REDUCTIONS for step in self.formula.instructions)
+        return any(each.op in REDUCTIONS for each in self.fusion.instructions)
 
-    def schedule(self, machine: Machine, threads: int, rows: int, reduced: int, length: int) -> dict[str, Any]:
-        vectors = ceil_divide(length, self.lanes)
-        wanted = task_count(rows * reduced * vectors * self.formula.cycles * self.lanes / machine.lanes(F32), threads)
+
+class LoopsSchedule(RowwiseSchedule):
+    kernel: Loops
+    rows: Count
+    reduced: Count
+    length: Count
+    """The positions along the kept axes, the reduced ones, and the vector axis."""
+
+    def cut(self, machine: Machine, threads: int) -> BoundCut:
+        kernel, rows = self.kernel, self.rows
+        vectors = ceil_divide(self.length, kernel.lanes)
+        cycles = rows * self.reduced * vectors * kernel.fusion.cycles * kernel.lanes / machine.lanes(F32)
+        wanted = task_count(cycles, threads)
         block = ceil_divide(rows, wanted)
-        parts = 1 if self.reduces and self.across_lanes else ceil_divide(wanted, ceil_divide(rows, block))
-        return self._cut(1, rows, block, length, ceil_divide(vectors, parts) * self.lanes)
+        parts = 1 if kernel.reduces and kernel.across_lanes else ceil_divide(wanted, ceil_divide(rows, block))
+        return self._cut(1, rows, block, ceil_divide(vectors, parts) * kernel.lanes)
 
-    def cut_rows(self, machine: Machine, groups: int, rows: int, block: int, *sizes: int) -> dict[str, Any]:
-        return self._cut(groups, rows, block, sizes[-1], sizes[-1])
+    def cut_rows(self, machine: Machine, groups: int, rows: int, block: int) -> BoundCut:
+        return self._cut(groups, rows, block, self.length)
 
-    def _cut(self, groups: int, rows: int, block: int, length: int, part: int) -> dict[str, Any]:
-        """Tasks of `block` rows by `part` columns, none of which straddles two groups of `rows` rows."""
-        blocks, parts = ceil_divide(rows, block), ceil_divide(length, part)
-        spilled = sum(step.op in COSTLY for step in self.formula.instructions) if self.reduces else 0
-        return {
-            "tasks": groups * blocks * parts,
-            "scratch": spilled * (length + self.lanes) * 4,
-            "rows": rows,
-            "block": block,
-            "blocks": blocks,
-            "part": part,
-            "parts": parts,
-        }
+    def _cut(self, groups: int, rows: int, block: int, part: int) -> BoundCut:
+        kernel, blocks, parts = self.kernel, ceil_divide(rows, block), ceil_divide(self.length, part)
+        spilled = sum(each.op in COSTLY for each in kernel.fusion.instructions) if kernel.reduces else 0
+        scratch = spilled * (self.length + kernel.lanes) * 4
+        return LoopsCut(
+            tasks=groups * blocks * parts,
+            scratch=scratch,
+            rows=rows,
+            block=block,
+            blocks=blocks,
+            part=part,
+            parts=parts,
+        )
 
 
 class _Emitter:
     """Writes one task. Each phase evaluates what the earlier sweeps made known, and then sweeps once more."""
 
     def __init__(self, k: Task, kernel: Loops) -> None:
-        self.k, self.kernel, self.steps = k, kernel, kernel.formula.instructions
-        self.evaluator = Evaluator(k, kernel.formula, kernel.lanes)
-        self.shape = k.sizes("shape", kernel.kept_rank + kernel.reduced_rank + 1)
+        self.args, self.cut = k.arguments(LoopsArguments), k.cut(LoopsCut)
+        self.k, self.kernel, self.instructions = k, kernel, kernel.fusion.instructions
+        self.evaluator = Evaluator(k, kernel.fusion, kernel.lanes)
+        self.shape = self.args.shape[: kernel.kept_rank + kernel.reduced_rank + 1]
         self.swept: list[bool] = []
         """Whether each instruction's value changes within a sweep."""
         self.phase: list[int] = []
         """How many sweeps must have ended before each instruction can run."""
-        for step in self.steps:
-            reduces = step.op in REDUCTIONS
-            self.swept.append(not reduces and (self._moves(step) or any(self.swept[i] for i in step.arguments)))
-            self.phase.append(reduces + max((self.phase[i] for i in step.arguments), default=0))
+        for each in self.instructions:
+            reduces = each.op in REDUCTIONS
+            self.swept.append(not reduces and (self._moves(each) or any(self.swept[i] for i in each.arguments)))
+            self.phase.append(reduces + max((self.phase[i] for i in each.arguments), default=0))
 
-    def _moves(self, step: Instruction) -> bool:
+    def _moves(self, each: Instruction) -> bool:
         """Whether it is a load or store whose address changes within a sweep."""
-        if step.op not in ("load", "store"):
+        if each.op not in ("load", "store"):
             return False
-        operand = self.kernel.formula.operands[step.number]
+        operand = self.kernel.fusion.operands[each.number]
         along_vector = self.kernel.across_lanes and operand.along_vector != "fixed"
         return along_vector or any(operand.moves[self.kernel.kept_rank :])
 
     def emit(self) -> None:
         k, kernel = self.k, self.kernel
-        group, block, part = k.unravel(k.task, [0, k.size("blocks"), k.size("parts")])
-        first, last = (group * k.size("rows") + row for row in k.share(k.size("rows"), k.size("block"), block))
-        self.columns = k.share(self.shape[-1], k.size("part"), part)
+        group, block, part = k.unravel(k.task, [0, self.cut.blocks, self.cut.parts])
+        first, last = (group * self.cut.rows + row for row in k.share(self.cut.rows, self.cut.block, block))
+        self.columns = k.share(self.shape[-1], self.cut.part, part)
         with k.walk(first, last, self.shape[: kernel.kept_rank]) as (_, coordinates):
             rows = self.evaluator.rows(coordinates)
             if kernel.across_lanes:
@@ -99,13 +131,13 @@ class _Emitter:
                 k.vectors(*self.columns, kernel.lanes, lambda column, mask: self._phases(rows, column, mask))
 
     def _phases(self, rows: Sequence[Pointer], column: Expr, mask: Expr | None) -> None:
-        known, indices = dict(self.evaluator.uniform), range(len(self.steps))
+        known, indices = dict(self.evaluator.uniform), range(len(self.instructions))
         spilled: dict[int, Pointer] = {}
         for phase in range(max(self.phase) + 1):
             fixed = [i for i in indices if self.phase[i] == phase and not self.swept[i]]
             self.evaluator.evaluate(fixed, known, rows, column, mask)
             stores = [i for i in self.evaluator.stores if self.phase[i] == phase and self.swept[i]]
-            reductions = [i for i in indices if self.phase[i] == phase + 1 and self.steps[i].op in REDUCTIONS]
+            reductions = [i for i in indices if self.phase[i] == phase + 1 and self.instructions[i].op in REDUCTIONS]
             if stores or reductions:
                 known.update(self._sweep(stores, reductions, known, spilled, rows, column, mask))
 
@@ -121,16 +153,16 @@ class _Emitter:
     ) -> dict[int, Expr]:
         """One pass over the reduced axes, which gives the reductions' values and adds to `spilled`."""
         k, kernel, lanes = self.k, self.kernel, self.kernel.lanes
-        totals = {index: _Total(k, self.steps[index], lanes) for index in reductions}
+        totals = {index: _Total(k, self.instructions[index], lanes) for index in reductions}
         earlier = dict(spilled)
         # A costly value, such as Softmax's exponential, waits in scratch for the later sweeps.
         spills = bool(reductions) and kernel.across_lanes and not kernel.reduced_rank
-        costly = [index for index, step in enumerate(self.steps) if step.op in COSTLY]
+        costly = [index for index, each in enumerate(self.instructions) if each.op in COSTLY]
         places = {i: k.scratch.of(F32) + (self.shape[-1] + lanes) * n for n, i in enumerate(costly) if spills}
 
         def visit(rows: Sequence[Pointer], column: Expr, mask: Expr | None) -> None:
             values = {**known, **{index: (place + column).load(lanes) for index, place in earlier.items()}}
-            terms = [self.steps[index].arguments[0] for index in reductions]
+            terms = [self.instructions[index].arguments[0] for index in reductions]
             self.evaluator.evaluate(stores + terms, values, rows, column, mask)
             for total, term in zip(totals.values(), terms):
                 total.take(values[term], mask if kernel.across_lanes else None)
@@ -154,9 +186,9 @@ class _Emitter:
 class _Total:
     """A reduction under way. An extreme notes NaN on the side, which keeps its chain one instruction long."""
 
-    def __init__(self, k: Task, step: Instruction, lanes: int) -> None:
-        self.k, self.op, self.lanes = k, step.op, lanes
-        self.neutral = k.constant({"sum": 0, "largest": -math.inf, "smallest": math.inf}[step.op], step.dtype, lanes)
+    def __init__(self, k: Task, each: Instruction, lanes: int) -> None:
+        self.k, self.op, self.lanes = k, each.op, lanes
+        self.neutral = k.constant({"sum": 0, "largest": -math.inf, "smallest": math.inf}[each.op], each.dtype, lanes)
         self.running, self.total = k.variable(self.neutral), k.variable(self.neutral)
         self.saw_nan = k.variable(k.constant(False, BOOL, lanes))
 

@@ -1,7 +1,6 @@
 """The tile for products with very few columns, such as a layer that ends in one score or three colours."""
 
 import operator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from opruntime.codegen.language import I64, Expr, Function
 from opruntime.codegen.machine import Machine
 
 
-@dataclass(frozen=True)
 class NarrowTile(Tile):
     """Its vectors run along k rather than along the columns, which would leave most lanes empty.
 

@@ -5,14 +5,23 @@ A task takes some rows of the batch through every step of one direction, so no t
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from opruntime.codegen import functions
-from opruntime.codegen.kernel import Kernel, Task, ceil_divide, task_count
+from opruntime.codegen.arguments import Address, Arguments, P, S
+from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.kinds.tile import Tile
 from opruntime.codegen.language import F32, I32, I64, Expr, Pointer
 from opruntime.codegen.machine import Machine
+from opruntime.codegen.schedules import (
+    BoundCut,
+    Count,
+    Cut,
+    Schedule,
+    ceil_divide,
+    task_count,
+)
+from opruntime.codegen.structs import Struct
 
 ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "Sigmoid": functions.sigmoid,
@@ -23,15 +32,38 @@ _PLANES = 4  # of scratch, each [rows, pitch]: the hidden state before and after
 _MOST_ROWS = 64  # in a task, so that its states stay in cache beside the weights
 
 
-@dataclass(frozen=True)
+class RecurrenceArguments(Arguments[S, P]):
+    """Each tensor is contiguous along its last axis, which the comments leave out."""
+
+    tile: S
+    steps: S
+    batch: S
+    hidden: S
+    backwards_from: S
+    """The first direction that runs backwards."""
+    projected: P
+    y: P
+    """Both are [direction, step, row]."""
+    initial: Sequence[P]
+    final: Sequence[P]
+    """For each state, [direction, row]."""
+    weights: P
+    """Packed, as [direction, gate, panel]."""
+    bias: P
+    """[direction]: what a linear GRU adds before its reset."""
+    lengths: P
+    """Dense, and only read with `has_lengths`."""
+
+
+class RecurrenceCut(Cut[S, P]):
+    block: S
+    blocks: S
+    panels: S
+    pitch: S
+    tile_rows: S
+
+
 class Recurrence(Kernel):
-    """Arguments: `tile`; `steps`, `batch`, `hidden`, and `backwards_from`, the first direction that runs backwards.
-
-    These tensors are contiguous along their last axis, and have `_strides` for the others: `projected` and `y` as
-    [direction, step, row], and `initial<state>` and `final<state>` as [direction, row]. `weights` is packed, as
-    [direction, gate, panel]. `bias`, as [direction], is what a linear GRU adds before its reset. `lengths` is dense.
-    """
-
     tile: Tile
     cell: Literal["rnn", "lstm", "gru", "linear_gru"]
     activations: tuple[str, ...]
@@ -40,28 +72,34 @@ class Recurrence(Kernel):
     def emit(self, k: Task) -> None:
         _Emitter(k, self).emit()
 
-    def schedule(
-        self, machine: Machine, threads: int, directions: int, steps: int, batch: int, hidden: int
-    ) -> dict[str, Any]:
+
+class RecurrenceSchedule(Schedule):
+    tile: Tile
+    directions: Count
+    steps: Count
+    batch: Count
+    hidden: Count
+
+    def cut(self, machine: Machine, threads: int) -> BoundCut:
         """Every task reads all the weights at every step, so there are only as many as keep the threads busy."""
-        cycles = directions * steps * batch * hidden * hidden / self.tile.lanes
+        directions, batch, hidden = self.directions, self.batch, self.hidden
+        cycles = directions * self.steps * batch * hidden * hidden / self.tile.lanes
         shares = ceil_divide(min(threads, task_count(cycles, threads)), directions)
         block = ceil_divide(batch, shares * ceil_divide(batch, shares * _MOST_ROWS))
         blocks, panels = ceil_divide(batch, block), ceil_divide(hidden, self.tile.width)
         pitch = panels * self.tile.width + self.tile.lanes  # rows should not share their cache sets
-        return {
-            "tasks": directions * blocks,
-            "scratch": _PLANES * block * pitch * F32.itemsize,
-            "block": block,
-            "blocks": blocks,
-            "panels": panels,
-            "pitch": pitch,
-            "tile_rows": ceil_divide(block, ceil_divide(block, self.tile.rows)),
-        }
+        return RecurrenceCut(
+            tasks=directions * blocks,
+            scratch=_PLANES * block * pitch * F32.itemsize,
+            block=block,
+            blocks=blocks,
+            panels=panels,
+            pitch=pitch,
+            tile_rows=ceil_divide(block, ceil_divide(block, self.tile.rows)),
+        )
 
 
-@dataclass(frozen=True)
-class _Spot:
+class _Spot(Struct):
     """One vector of one row. `row` counts within the task."""
 
     row: Expr
@@ -71,25 +109,26 @@ class _Spot:
 
 class _Emitter:
     def __init__(self, k: Task, kernel: Recurrence) -> None:
+        self.args, self.cut = k.arguments(RecurrenceArguments), k.cut(RecurrenceCut)
         self.k, self.kernel, self.lanes = k, kernel, kernel.tile.lanes
-        self.direction, block = k.unravel(k.task, [0, k.size("blocks")])
-        self.first_row, stop = k.share(k.size("batch"), k.size("block"), block)
+        self.direction, block = k.unravel(k.task, [0, self.cut.blocks])
+        self.first_row, stop = k.share(self.args.batch, self.cut.block, block)
         self.rows = stop - self.first_row
-        self.planes = [k.scratch.of(F32) + k.size("block") * k.size("pitch") * plane for plane in range(_PLANES)]
+        self.planes = [k.scratch.of(F32) + self.cut.block * self.cut.pitch * plane for plane in range(_PLANES)]
         self.activations = [ACTIVATIONS[name] for name in kernel.activations]
 
     def emit(self) -> None:
-        k, steps = self.k, self.k.size("steps")
+        k, steps = self.k, self.args.steps
         even, odd, memory, _ = self.planes
         states = 2 if self.kernel.cell == "lstm" else 1
         with self._every_spot() as spot:
             if self.kernel.has_lengths:
                 k.fault(~self._length(spot).within(steps + 1))
             for state, plane in enumerate([even, memory][:states]):
-                self._keep(plane, spot, self._place(f"initial{state}", spot).load(self.lanes, spot.mask))
+                self._keep(plane, spot, self._place(self.args.initial[state], spot).load(self.lanes, spot.mask))
 
         with k.loop(0, steps) as step:
-            self.time = k.select(self.direction >= k.size("backwards_from"), steps - 1 - step, step)
+            self.time = k.select(self.direction >= self.args.backwards_from, steps - 1 - step, step)
             self.is_odd = (step & 1).equals(1)
             self.before, self.after = k.select(self.is_odd, odd, even), k.select(self.is_odd, even, odd)
             {"rnn": self._rnn, "lstm": self._lstm, "gru": self._gru, "linear_gru": self._linear_gru}[self.kernel.cell]()
@@ -99,7 +138,7 @@ class _Emitter:
                 value = self._kept(plane, spot)
                 if self.kernel.has_lengths:
                     value = k.select(self._length(spot) > 0, value, 0)
-                self._place(f"final{state}", spot).store(value, spot.mask)
+                self._place(self.args.final[state], spot).store(value, spot.mask)
 
     # The cells
 
@@ -126,8 +165,8 @@ class _Emitter:
             self._blend(spot, self._kept(updates, spot), g(self._input(2, spot) + new))
 
     def _linear_gru(self) -> None:
-        k, (f, g) = self.k, self.activations
-        bias = k.pointer("bias", F32) + self.direction * k.size("bias_strides", 0)
+        f, g = self.activations
+        bias = self.args.bias.of(F32) + self.direction * self.args.bias.strides[0]
         with self._products(self.before, [0, 1, 2]) as (spot, (update, reset, new)):
             new = f(self._input(1, spot) + reset) * (new + (bias + spot.column).load(self.lanes, spot.mask))
             self._blend(spot, f(self._input(0, spot) + update), g(self._input(2, spot) + new))
@@ -137,55 +176,55 @@ class _Emitter:
 
     def _advance(self, spot: _Spot, hidden: Expr) -> None:
         self._keep(self.after, spot, self._if_running(spot, hidden, self._kept(self.before, spot)))
-        self._place("y", spot, self.time).store(self._if_running(spot, hidden, 0), spot.mask)
+        self._place(self.args.y, spot, self.time).store(self._if_running(spot, hidden, 0), spot.mask)
 
     # Loops
 
     @contextlib.contextmanager
     def _products(self, state: Pointer, gates: Sequence[int]) -> Iterator[tuple[_Spot, list[Expr]]]:
         """A loop over every spot, with the state's products with these gates' weights."""
-        k, tile, hidden, panels = self.k, self.kernel.tile, self.k.size("hidden"), self.k.size("panels")
+        k, tile, hidden, panels = self.k, self.kernel.tile, self.args.hidden, self.cut.panels
         table, sums = k.array(tile.rows, I64), [k.array(tile.rows * tile.width, F32) for _ in gates]
-        with k.loop(0, panels) as turn, k.loop(0, self.rows, k.size("tile_rows")) as first:
+        with k.loop(0, panels) as turn, k.loop(0, self.rows, self.cut.tile_rows) as first:
             # Going to and fro starts each step with the weights that are still in cache.
             panel = k.select(self.is_odd, panels - 1 - turn, turn)
-            count, start = k.at_most(self.rows - first, k.size("tile_rows")), panel * tile.width
+            count, start = k.at_most(self.rows - first, self.cut.tile_rows), panel * tile.width
             with k.loop(0, count) as row:
-                table[row] = (state + (first + row) * k.size("pitch")).address
+                table[row] = (state + (first + row) * self.cut.pitch).address
             for gate, place in zip(gates, sums):
-                weights = k.pointer("weights", F32) + k.dot(
-                    [self.direction, gate, panel], k.sizes("weights_strides", 3)
+                weights = self.args.weights.of(F32) + k.dot(
+                    [self.direction, gate, panel], self.args.weights.strides[:3]
                 )
-                k.call(k.size("tile"), count, place, 0, table, 0, 1, 0, F32.itemsize, hidden, weights, table, 0)
+                k.call(self.args.tile, count, place, 0, table, 0, 1, 0, F32.itemsize, hidden, weights, table, 0)
             with k.loop(0, count) as row, k.loop(0, k.at_most(hidden - start, tile.width), self.lanes) as offset:
                 products = [(place + (row * tile.width + offset)).load(self.lanes) for place in sums]
                 yield self._spot(first + row, start + offset), products
 
     @contextlib.contextmanager
     def _every_spot(self) -> Iterator[_Spot]:
-        with self.k.loop(0, self.rows) as row, self.k.loop(0, self.k.size("hidden"), self.lanes) as column:
+        with self.k.loop(0, self.rows) as row, self.k.loop(0, self.args.hidden, self.lanes) as column:
             yield self._spot(row, column)
 
     def _spot(self, row: Expr, column: Expr) -> _Spot:
-        return _Spot(row, column, self.k.first_lanes(self.k.size("hidden") - column, self.lanes))
+        return _Spot(row, column, self.k.first_lanes(self.args.hidden - column, self.lanes))
 
     # Memory
 
-    def _place(self, name: str, spot: _Spot, *time: Expr) -> Pointer:
+    def _place(self, tensor: Address, spot: _Spot, *time: Expr) -> Pointer:
         k, coordinates = self.k, [self.direction, *time, self.first_row + spot.row]
-        return k.pointer(name, F32) + (k.dot(coordinates, k.sizes(f"{name}_strides", len(coordinates))) + spot.column)
+        return tensor.of(F32) + (k.dot(coordinates, tensor.strides[: len(coordinates)]) + spot.column)
 
     def _input(self, gate: int, spot: _Spot) -> Expr:
-        return (self._place("projected", spot, self.time) + gate * self.k.size("hidden")).load(self.lanes, spot.mask)
+        return (self._place(self.args.projected, spot, self.time) + gate * self.args.hidden).load(self.lanes, spot.mask)
 
     def _kept(self, plane: Pointer, spot: _Spot) -> Expr:
-        return (plane + (spot.row * self.k.size("pitch") + spot.column)).load(self.lanes)
+        return (plane + (spot.row * self.cut.pitch + spot.column)).load(self.lanes)
 
     def _keep(self, plane: Pointer, spot: _Spot, value: Expr) -> None:
-        (plane + (spot.row * self.k.size("pitch") + spot.column)).store(value)
+        (plane + (spot.row * self.cut.pitch + spot.column)).store(value)
 
     def _length(self, spot: _Spot) -> Expr:
-        return self.k.pointer("lengths", I32)[self.first_row + spot.row].to(I64)
+        return self.args.lengths.of(I32)[self.first_row + spot.row].to(I64)
 
     def _if_running(self, spot: _Spot, value: Expr, otherwise: Any) -> Expr:
         """Past its length a row holds its states, so going backwards it starts there."""

@@ -1,29 +1,55 @@
 """Weighted sums of cells that a table picks for each axis: every mode of Resize, and its adjoint."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opruntime.codegen.arguments import Arguments, P, S
 from opruntime.codegen.kernel import Task
-from opruntime.codegen.kinds.rows import Reader, RowKernel
+from opruntime.codegen.kinds.rows import Reader, RowArguments, RowKernel, RowSchedule
 from opruntime.codegen.language import I32, Expr, Pointer
+from opruntime.codegen.machine import Machine
+from opruntime.codegen.schedules import (
+    BoundCut,
+    Count,
+    Schedule,
+    UnitCut,
+)
+from opruntime.codegen.structs import Struct
+from opruntime.kernels import resampling
+from opruntime.kernels.resampling import Method, Stretch
+
+GATHER_CYCLES = 10  # for one vector, where a plain load takes one
+TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 
 
 class TappedAxis(NamedTuple):
     axis: int
     taps: int | None
-    """How many cells each result reads, or None if that is the argument `taps<axis>`."""
+    """How many cells each result reads, or None if only its table can tell."""
 
 
-@dataclass(frozen=True)
+class ResampleArguments(RowArguments[S, P]):
+    x: P
+    """Unless the vector axis is tapped, it is contiguous along that."""
+
+
+class TapTable(Arguments[S, P]):
+    sources: P
+    weights: P
+    """Both are [taps, results]."""
+    taps: S
+
+
+class ResampleCut(UnitCut[S, P]):
+    tables: Mapping[int, TapTable[S, P]]
+    """For each tapped axis."""
+
+
 class Resample(RowKernel):
-    """Arguments: `x` with `x_strides`, and for each tapped axis `sources<axis>` and `weights<axis>`, both as [taps,
-    results]. Unless the vector axis is tapped, x is contiguous along it.
-
-    With `has_gaps`, a result whose first source is negative is zero.
-    """
+    """With `has_gaps`, a result whose first source is negative is zero."""
 
     dtype: np.dtype
     tapped: tuple[TappedAxis, ...]
@@ -31,12 +57,13 @@ class Resample(RowKernel):
     has_gaps: bool
 
     def reader(self, k: Task, coordinates: Sequence[Expr]) -> Reader:
-        strides, last = k.sizes("x_strides", self.rank), self.rank - 1
+        args, cut = k.arguments(ResampleArguments), k.cut(ResampleCut)
+        strides, last = args.x.strides[: self.rank], self.rank - 1
         plain = [axis for axis in range(last) if axis not in dict(self.tapped)]
-        row = k.pointer("x", self.dtype) + k.dot([coordinates[a] for a in plain], [strides[a] for a in plain])
+        row = args.x.of(self.dtype) + k.dot([coordinates[a] for a in plain], [strides[a] for a in plain])
 
         def entry(name: str, dtype: np.dtype, axis: int, tap: Any, column: Any, mask: Expr | None) -> Expr:
-            table = k.pointer(f"{name}{axis}", dtype) + tap * k.size("shape", axis)
+            table = getattr(cut.tables[axis], name).of(dtype) + tap * args.shape[axis]
             return (table + column).load(self.lanes, mask) if axis == last else table[coordinates[axis]]
 
         # What stays the same along the row is read before it, since no load moves out of a loop that stores.
@@ -73,7 +100,7 @@ class Resample(RowKernel):
                     result.value = k.fma(cell(tap), look_up("weights", self.dtype, axis, tap), result.value)
 
                 if taps is None:
-                    with k.loop(1, k.size(f"taps{axis}")) as tap:
+                    with k.loop(1, cut.tables[axis].taps) as tap:
                         add(tap)
                 for unrolled_tap in range(1, taps or 0):
                     add(unrolled_tap)
@@ -84,3 +111,54 @@ class Resample(RowKernel):
             return total(row, self.tapped)
 
         return read
+
+
+class LinearMap(Struct):
+    """The linear map along one axis, whatever its lengths. Without a `scale`, their ratio is the scale."""
+
+    method: Method
+    scale: float | None
+    is_adjoint: bool
+
+    @property
+    def fixed_taps(self) -> int | None:
+        if self.is_adjoint or (self.method.antialias and self.method.mode != "nearest"):
+            return None
+        return TAPS[self.method.mode]
+
+    def tables(self, read: int, written: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        """The sources and weights, as [taps, written]."""
+        length, new_length = (written, read) if self.is_adjoint else (read, written)
+        stretch = Stretch(0, length, new_length, self.scale or new_length / length)
+        if stretch == Stretch(0, length, length, 1.0):  # symbolic sizes turned out equal, and the axis is left alone
+            count = self.fixed_taps or 1
+            return np.tile(np.arange(length, dtype=I32), (count, 1)), np.full((count, length), 1 / count, dtype)
+        taps = (resampling.adjoint_taps if self.is_adjoint else resampling.axis_taps)(stretch, self.method)
+        sources = taps.sources.T.astype(I32, order="C")
+        sources[:, taps.outside] = -1
+        weights = np.ones(taps.sources.shape) if taps.weights is None else taps.weights
+        return sources, weights.T.astype(dtype, order="C")
+
+
+class MappedAxis(Struct):
+    axis: int
+    map: LinearMap
+    read: Count
+    written: Count
+
+
+class ResampleSchedule(Schedule):
+    """The tables belong to the schedule, since even their number of taps may depend on the sizes."""
+
+    rows: RowSchedule
+    dtype: np.dtype
+    axes: tuple[MappedAxis, ...]
+
+    def cut(self, machine: Machine, threads: int) -> BoundCut:
+        tables, cycles = {}, 1
+        for each in self.axes:
+            sources, weights = each.map.tables(each.read, each.written, self.dtype)
+            tables[each.axis] = TapTable(sources=sources, weights=weights, taps=len(sources))
+            cycles *= len(sources) * (GATHER_CYCLES if each.axis == self.rows.kernel.rank - 1 else 1)
+        units = dataclasses.replace(self.rows, read_cycles=cycles).cut(machine, threads)
+        return ResampleCut(**vars(units), tables=tables)

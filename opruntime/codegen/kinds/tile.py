@@ -1,21 +1,20 @@
 """The matrix tile: a few rows by a few vectors of sums, held in registers. Every product and convolution runs on it."""
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
 
 from opruntime.codegen.kernel import Routine
 from opruntime.codegen.language import I64, U8, Expr, Function
 from opruntime.codegen.machine import Machine
+from opruntime.codegen.structs import Struct
 
 MOST_ROWS = 8  # each row needs a general register for its address
 _MOST_VECTORS = 4
 _CHAINS = 8  # independent sums that keep two multiply-add units busy at a latency of four
 
 
-@dataclass(frozen=True)
-class Tile(Routine):
+class Tile(Struct, Routine):
     """sums[r, :] += a[tap][r][k * a_step] * b[tap, k, :], over all taps and k.
 
     `a` is a table of row addresses, so the rows of one tile may lie anywhere: that is what makes it a convolution.

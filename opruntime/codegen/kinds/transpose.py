@@ -2,13 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from opruntime.codegen.arguments import Arguments, P, S
 from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.language import I64, Expr, Pointer
+from opruntime.codegen.schedules import (
+    own_units,
+)
 
 Tight = Literal["source", "target", "neither"]
 Contiguous = Literal["columns", "inner", "neither"]
@@ -92,10 +95,16 @@ def _deinterleave(source: Pointer, target: Pointer, target_step: Expr, rows: int
         (target + row * target_step).store(cells.shuffle(range(row, rows * lanes, rows)), _mask(count, lanes))
 
 
-@dataclass(frozen=True)
+class CopyArguments(Arguments[S, P]):
+    source: P
+    target: P
+    shape: Sequence[S]
+    """Both views have strides over these axes."""
+
+
 class Transpose(Kernel):
-    """Arguments: `source` and `target` with `source_strides` and `target_strides` over `shape`. The source is
-    contiguous along the last axis but one, and the target along the last. A unit is a strip, one block wide.
+    """The source is contiguous along the last axis but one, and the target along the last. A unit is a strip, one block
+    wide.
     """
 
     dtype: np.dtype
@@ -105,15 +114,16 @@ class Transpose(Kernel):
     """A side whose short rows have no gaps between them, like a picture's three channels, moves as whole vectors."""
 
     def emit(self, k: Task) -> None:
+        args = k.arguments(CopyArguments)
         rank = self.outer_rank + 2
-        *outer, written, read = k.sizes("shape", rank)
-        source_strides, target_strides = k.sizes("source_strides", rank), k.sizes("target_strides", rank)
+        *outer, written, read = args.shape[:rank]
+        source_strides, target_strides = args.source.strides[:rank], args.target.strides[:rank]
         strips = (written + self.most[1] - 1) // self.most[1]
-        with k.walk(*k.share(k.size("units"), k.size("block")), [*outer, strips]) as (_, coordinates):
+        with k.walk(*own_units(k), [*outer, strips]) as (_, coordinates):
             j = coordinates[-1] * self.most[1]
             with k.loop(0, read, self.most[0]) as i:
-                source = k.pointer("source", self.dtype) + k.dot([*coordinates[:-1], j, i], source_strides)
-                target = k.pointer("target", self.dtype) + k.dot([*coordinates[:-1], j, i], target_strides)
+                source = args.source.of(self.dtype) + k.dot([*coordinates[:-1], j, i], source_strides)
+                target = args.target.of(self.dtype) + k.dot([*coordinates[:-1], j, i], target_strides)
                 reads, writes = k.at_most(read - i, self.most[0]), k.at_most(written - j, self.most[1])
                 if self.tight == "target":
                     move = functools.partial(_interleave, source, source_strides[-1], target, self.most[0])
@@ -129,13 +139,17 @@ class Transpose(Kernel):
         count.k.either(count >= count.k.machine.lanes(self.dtype), lambda: move(None), lambda: move(count))
 
 
-@dataclass(frozen=True)
+class PackArguments(CopyArguments[S, P]):
+    columns: S
+    column_stride: S
+    """Both are the source's."""
+
+
 class Pack(Kernel):
     """Copies a matrix into panels of `width` columns, filling the last one up with zeros.
 
-    Arguments: `source` and `target` with their `_strides` over `shape`. Its axes are the outer ones, the panels among
-    them at `panel_axis`, then an inner one. `columns` and `column_stride` describe the source's columns, and
-    `contiguous` says along what the source is. A unit is an outer position.
+    The axes of `shape` are the outer ones, the panels among them at `panel_axis`, then an inner one. `contiguous` says
+    along what the source is. A unit is an outer position.
     """
 
     dtype: np.dtype
@@ -145,14 +159,15 @@ class Pack(Kernel):
     contiguous: Contiguous
 
     def emit(self, k: Task) -> None:
+        args = k.arguments(PackArguments)
         lanes, rank = k.machine.lanes(self.dtype), self.outer_rank + 1
-        *outer, inner = k.sizes("shape", rank)
-        source_strides, target_strides = k.sizes("source_strides", rank), k.sizes("target_strides", rank)
-        stride = k.size("column_stride")
-        with k.walk(*k.share(k.size("units"), k.size("block")), outer) as (_, coordinates):
-            source = k.pointer("source", self.dtype) + k.dot(coordinates, source_strides)
-            target = k.pointer("target", self.dtype) + k.dot(coordinates, target_strides)
-            columns = k.size("columns") - coordinates[self.panel_axis] * self.width
+        *outer, inner = args.shape[:rank]
+        source_strides, target_strides = args.source.strides[:rank], args.target.strides[:rank]
+        stride = args.column_stride
+        with k.walk(*own_units(k), outer) as (_, coordinates):
+            source = args.source.of(self.dtype) + k.dot(coordinates, source_strides)
+            target = args.target.of(self.dtype) + k.dot(coordinates, target_strides)
+            columns = args.columns - coordinates[self.panel_axis] * self.width
             if self.contiguous == "inner":
                 with k.when(columns < self.width), k.loop(0, inner) as j, k.loop(0, self.width, lanes) as i:
                     (target + (j * target_strides[-1] + i)).store(k.constant(0, self.dtype, lanes))

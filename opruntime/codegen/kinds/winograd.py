@@ -6,14 +6,17 @@ elementwise product, summed over channels, is a batch of matrix products; the ke
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime.codegen.formula import Evaluator, Formula
+from opruntime.codegen.arguments import P, S
+from opruntime.codegen.fusion import Evaluator, FusedArguments, Fusion
 from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.language import F32, Expr
+from opruntime.codegen.schedules import (
+    own_units,
+)
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -77,34 +80,50 @@ def _multiply(matrix: Matrix, vectors: Sequence[Expr]) -> list[Expr]:
     return results
 
 
+class PatchArguments(FusedArguments[S, P]):
+    patch_shape: Sequence[S]
+    """(batch, down, across). A unit is a patch."""
+    lengths: Sequence[S]
+    """The image's height and width."""
+    channels: S
+    cells: P
+    """[cell, patch, channel]."""
+
+
+class FromImageArguments(PatchArguments[S, P]):
+    x: P
+    begins: Sequence[S]
+    zeros: P
+
+
 def _patches(k: Task) -> Any:
-    return k.walk(*k.share(k.size("units"), k.size("block")), k.sizes("patch_shape", 3))
+    args = k.arguments(PatchArguments)
+    return k.walk(*own_units(k), args.patch_shape[:3])
 
 
-@dataclass(frozen=True)
 class FromImage(Kernel):
     """cells[patch, i, j, :] = (matrix . patch . matrix^T)[i, j], with zeros beyond the image.
 
-    Arguments: `x` with `x_strides` and `lengths`; `patch_shape` (batch, down, across), with patches `step` apart from
-    `-begins`; `channels`; `zeros`; `cells` with `cell_stride`. A unit is a patch.
+    The patches lie `step` apart, starting from `-begins`.
     """
 
     matrix: Matrix
     step: int
 
     def emit(self, k: Task) -> None:
+        args = k.arguments(FromImageArguments)
         lanes, outputs, inputs = k.machine.lanes(F32), len(self.matrix), len(self.matrix[0])
         pixels, halfway = k.array(inputs * inputs, np.dtype(np.int64)), k.array(outputs * inputs * lanes, F32)
         with _patches(k) as (patch, (image, *corner)):
             with k.nest([inputs, inputs]) as offsets:
                 cell = [
-                    at * self.step + offset - k.size("begins", axis)
+                    at * self.step + offset - args.begins[axis]
                     for axis, (at, offset) in enumerate(zip(corner, offsets))
                 ]
-                inside = cell[0].within(k.size("lengths", 0)) & cell[1].within(k.size("lengths", 1))
-                pixel = k.pointer("x", F32) + k.dot([image, *cell], k.sizes("x_strides", 3))
-                pixels[offsets[1] * inputs + offsets[0]] = k.select(inside, pixel, k.pointer("zeros", F32)).address
-            cells = k.pointer("cells", F32) + patch * (outputs * outputs) * k.size("cell_stride")
+                inside = cell[0].within(args.lengths[0]) & cell[1].within(args.lengths[1])
+                pixel = args.x.of(F32) + k.dot([image, *cell], args.x.strides[:3])
+                pixels[offsets[1] * inputs + offsets[0]] = k.select(inside, pixel, args.zeros.of(F32)).address
+            cells = args.cells.of(F32) + patch * (outputs * outputs) * args.cells.strides[0]
 
             def vector(channel: Expr, mask: Expr | None) -> None:
                 with k.loop(0, inputs) as j:
@@ -114,34 +133,31 @@ class FromImage(Kernel):
                 with k.loop(0, outputs) as row:
                     line = [(halfway + (row * inputs + j) * lanes).load(lanes) for j in range(inputs)]
                     for place, value in enumerate(_multiply(self.matrix, line)):
-                        (cells + ((row * outputs + place) * k.size("cell_stride") + channel)).store(value)
+                        (cells + ((row * outputs + place) * args.cells.strides[0] + channel)).store(value)
 
-            k.vectors(0, k.size("channels"), lanes, vector)
+            k.vectors(0, args.channels, lanes, vector)
 
 
-@dataclass(frozen=True)
 class ToImage(Kernel):
-    """The formula, over (batch, height, width, channels), applied to matrix . cells[patch] . matrix^T.
-
-    Arguments: `cells` with `cell_stride`; `patch_shape`; `lengths`; `channels`. A unit is a patch.
-    """
+    """The fusion, over (batch, height, width, channels), applied to matrix . cells[patch] . matrix^T."""
 
     matrix: Matrix
-    formula: Formula
+    fusion: Fusion
 
     def emit(self, k: Task) -> None:
+        args = k.arguments(PatchArguments)
         lanes, outputs, inputs = k.machine.lanes(F32), len(self.matrix), len(self.matrix[0])
-        evaluator = Evaluator(k, self.formula, lanes)
+        evaluator = Evaluator(k, self.fusion, lanes)
         halfway, finished = k.array(outputs * inputs * lanes, F32), k.array(outputs * lanes, F32)
         residue = k.variable(k.constant(0, F32, lanes))
         with _patches(k) as (patch, (image, *corner)):
-            cells = k.pointer("cells", F32) + patch * (inputs * inputs) * k.size("cell_stride")
+            cells = args.cells.of(F32) + patch * (inputs * inputs) * args.cells.strides[0]
             top, left = (at * outputs for at in corner)
-            height, width = (k.at_most(k.size("lengths", axis) - at, outputs) for axis, at in enumerate((top, left)))
+            height, width = (k.at_most(args.lengths[axis] - at, outputs) for axis, at in enumerate((top, left)))
 
             def vector(channel: Expr, mask: Expr | None) -> None:
                 with k.loop(0, inputs) as j:
-                    places = [cells + ((j + i * inputs) * k.size("cell_stride") + channel) for i in range(inputs)]
+                    places = [cells + ((j + i * inputs) * args.cells.strides[0] + channel) for i in range(inputs)]
                     for i, value in enumerate(_multiply(self.matrix, [place.load(lanes, mask) for place in places])):
                         (halfway + (j + i * inputs) * lanes).store(value)
                 with k.loop(0, height) as row:
@@ -153,6 +169,6 @@ class ToImage(Kernel):
                         residue.value += value - value
                         evaluator.apply(evaluator.rows([image, top + row, left + column]), channel, mask, value)
 
-            k.vectors(0, k.size("channels"), lanes, vector)
+            k.vectors(0, args.channels, lanes, vector)
         # The transforms smear a NaN over its patch and turn an infinity into one, so such data takes the direct sum.
         k.fault(residue.value.differs(0.0))

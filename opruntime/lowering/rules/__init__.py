@@ -1,1 +1,1 @@
-"""How each family of operators becomes steps. Importing a module registers its rules."""
+"""How each family of operators becomes launches. Importing a module registers its rules."""

@@ -10,13 +10,13 @@ from opruntime.codegen.kinds.tile import Tile
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
-from opruntime.lowering import winograd
-from opruntime.lowering.products import multiply, narrow_tile_for, pack, pack_for_rows
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.expressions import Expression, apply, load
+from opruntime.lowering.launchers import winograd
+from opruntime.lowering.launchers.products import multiply, narrow_tile_for, pack, pack_for_rows
+from opruntime.lowering.launchers.stencils import channels_last, in_order, slide
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import pad_with
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.stencils import channels_last, in_order, slide
-from opruntime.lowering.terms import Term, apply, load
 from opruntime.lowering.views import View
 from opruntime.ops.windows.convolution import layer
 
@@ -33,15 +33,15 @@ def new_image(r: Lowering, node: Node) -> View:
     return r.allocate(output.dtype, output.dims if last else (output.dims[0], *output.dims[2:], output.dims[1]))
 
 
-def _with_bias(r: Lowering, target: View, bias: View | None) -> Term:
-    source = Term("source", target.dtype)
-    return source if bias is None else apply("add", source, load(r.stretch(bias, target.dims)))
+def _with_bias(r: Lowering, target: View, bias: View | None) -> Expression:
+    source = Expression("source", target.dtype)
+    return source if bias is None else apply("add", source, load(r.broadcast(bias, target.dims)))
 
 
 def _require_fit(r: Lowering, x: View, w: View, windows: Sequence[Window], batch: Dim) -> None:
     groups, *sizes, inputs, _ = w.dims
     r.require_same(x.dims, [batch, *(window.length for window in windows), groups * inputs])
-    r.require([window.size for window in windows] == sizes)
+    r.require([window.size for window in windows] == sizes, "kernel_shape is not known to be the weights' shape")
 
 
 def convolve(r: Lowering, x: View, w: View, bias: View | None, windows: Sequence[Window], target: View) -> None:
@@ -77,7 +77,7 @@ def convolve_on_tile(
     w: View,
     windows: Sequence[Window],
     target: View,
-    term: Term,
+    expression: Expression,
     tile: Tile | None = None,
     padding: View | int = 0,
 ) -> None:
@@ -99,7 +99,7 @@ def convolve_on_tile(
     windows = [dataclasses.replace(window, count=count) for window, count in zip(windows, counts)]
     inside = all(window.begin == 0 and dims.at_least(0, window.reach) for window in windows)
     # Where no tap falls in the padding, the kernel needs no windows to test them against.
-    multiply(r, a, packed, target, () if inside else windows, term, padding)
+    multiply(r, a, packed, target, () if inside else windows, expression, padding)
 
 
 def window_cells(x: View, windows: Sequence[Window], counts: Sequence[Dim]) -> View:
@@ -125,8 +125,11 @@ def with_padding(r: Lowering, x: View, windows: Sequence[Window], padding: View 
 
     begins = [needed(window.begin, window.begin) for window in windows]
     ends = [needed(window.reach, window.end) for window in windows]
-    r.require(all(r.bets.at_least(end, window.reach) for end, window in zip(ends, windows)))
-    r.require(all(r.bets.at_least(amount, 0) for amount in begins + ends))
+    r.require(
+        all(r.assumptions.at_least(end, window.reach) for end, window in zip(ends, windows)),
+        "its windows may reach beyond the padding",
+    )
+    r.require(all(r.assumptions.at_least(amount, 0) for amount in begins + ends), "its padding may be negative")
     others: list[Dim] = [0] * (x.rank - 1 - len(windows))
     if any(amount != 0 for amount in begins + ends):
         x = pad_with(r, x, [*others, *begins, 0], [*others, *ends, 0], padding, None)
@@ -138,7 +141,10 @@ def with_padding(r: Lowering, x: View, windows: Sequence[Window], padding: View 
 
 def grouped_weights(r: Lowering, w: View, groups: int) -> View:
     """ONNX's (outputs, inputs in a group, taps...) as (groups, taps..., inputs in a group, outputs in a group)."""
-    r.require(r.bets.equal(w.dims[0] // groups * groups, w.dims[0]))
+    r.require(
+        r.assumptions.equal(w.dims[0] // groups * groups, w.dims[0]),
+        "its channels are not known to divide into its groups",
+    )
     return w.split(0, groups, w.dims[0] // groups).permute([0, *range(3, w.rank + 1), 2, 1])
 
 

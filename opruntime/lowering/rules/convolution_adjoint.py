@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.launchers.stencils import in_order
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.convolution import bias_of, convolve, grouped_weights, image, new_image
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.stencils import in_order
 from opruntime.lowering.views import View
 from opruntime.ops.windows.convolution import layer
 
@@ -39,14 +39,20 @@ def _adjoint(r: Lowering, node: Node, windows: Sequence[Window], bias: View | No
     w = grouped_weights(r, r.view(node.operands[1]), node.attrs["group"]).move_axis(-1, -2)
     r.require_same(dy.dims[1:-1], [window.count for window in windows])
     r.require_same(target.dims[1:-1], [window.length for window in windows])
-    r.require(all(isinstance(window.begin, int) and isinstance(window.size, int) for window in windows))
-    r.require(math.prod(window.stride for window in windows) <= _MOST_PHASES)
+    r.require(
+        all(isinstance(window.begin, int) and isinstance(window.size, int) for window in windows),
+        "its padding or its kernel's size is only known in a run",
+    )
+    r.require(
+        math.prod(window.stride for window in windows) <= _MOST_PHASES,
+        f"strides whose product is beyond {_MOST_PHASES}",
+    )
     phases = [[p for p in range(window.stride) if not dims.at_least(p, window.length)] for window in windows]
     for offsets in itertools.product(*phases):
         part, weights, phase_windows = target, w, []
         for axis, (window, offset) in enumerate(zip(windows, offsets), 1):
             count = dims.ceil_divide(window.length - offset, window.stride)
-            r.require(r.bets.at_least(count, 1))
+            r.require(r.assumptions.at_least(count, 1), "an axis may be shorter than its stride")
             part = part.slice(axis, offset, count, window.stride)
             if taps := _taps_of_phase(window, offset):
                 tap_step = window.stride // math.gcd(window.stride, window.dilation)
@@ -57,7 +63,7 @@ def _adjoint(r: Lowering, node: Node, windows: Sequence[Window], bias: View | No
         elif bias is None:  # no tap reaches this phase
             r.fill(part, 0)
         else:
-            r.copy(r.stretch(bias, part.dims), part)
+            r.copy(r.broadcast(bias, part.dims), part)
     return in_order(target, node.attrs["order"], target.rank)
 
 

@@ -1,11 +1,11 @@
 """Conv's weight gradient: for each tap, input and output channel, a sum over the batch and the output's pixels."""
 
 from opruntime.ir import Node
-from opruntime.lowering.products import multiply, pack
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.expressions import Pending, apply, load
+from opruntime.lowering.launchers.products import multiply, pack
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.convolution import grouped_weights, image, window_cells, with_padding
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.terms import Pending, apply, load
 from opruntime.lowering.views import View
 from opruntime.ops.windows.convolution import layer
 
@@ -44,7 +44,7 @@ def _weight_gradient(r: Lowering, node: Node) -> View:
 def _depthwise(r: Lowering, cells: View, dy: View, rank: int) -> View:
     """A sum of products, one channel to a lane. `cells` is (taps..., pixels..., channels), and `dy` lacks the taps."""
     pixels = range(rank, 2 * rank + 1)
-    products = apply("multiply", load(cells), load(r.stretch(dy, cells.dims)))
+    products = apply("multiply", load(cells), load(r.broadcast(dy, cells.dims)))
     sums = r.allocate(cells.dtype, [*cells.dims[:rank], *[1] * len(pixels), cells.dims[-1]])
     r.reduce("sum", Pending(products, cells.dims), pixels, sums)
     return sums.permute([sums.rank - 1, pixels[0], *range(rank)])  # an axis of size 1 serves as ONNX's inputs

@@ -1,33 +1,34 @@
-"""Elementwise operators and reductions, as terms."""
+"""Elementwise operators and reductions, as expressions."""
 
 import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from opruntime.codegen.formula import FLOAT32_FUNCTIONS
+from opruntime.codegen.fusion import FLOAT32_FUNCTIONS
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
-from opruntime.lowering.registry import ELEMENTS, FLOAT16, FLOATS, NUMBERS, lowers
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.terms import Pending, Term, apply, load, size_term
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.expressions import Expression, Pending, apply, load, scalar
+from opruntime.lowering.registry import ELEMENTS, FLOAT16, FLOATS, NUMBERS, lowers, unless
+from opruntime.lowering.requirements import MISFIT
 from opruntime.lowering.views import View
 
 _LONG_REDUCTION = 1 << 14  # elements from which a reduction to one number is shared among threads
 
 
-def _elementwise(name: str, dtypes: frozenset[np.dtype], build: Callable[..., Term] | str) -> None:
-    """`build` makes the term from the inputs' terms, or names the instruction that does."""
+def _elementwise(name: str, dtypes: frozenset[np.dtype], build: Callable[..., Expression] | str) -> None:
+    """`build` makes the expression from the inputs' expressions, or names the instruction that does."""
     make = functools.partial(apply, build) if isinstance(build, str) else build
 
     @lowers(name, dtypes=dtypes, kind="elementwise")
     def rule(r: Lowering, node: Node) -> Pending:
         sizes = node.output.dims
-        return Pending(make(*(r.term(value, sizes) for value in node.operands)), sizes)
+        return Pending(make(*(r.expression(value, sizes) for value in node.operands)), sizes)
 
 
-def _across(op: str) -> Callable[..., Term]:
-    return lambda *terms: functools.reduce(functools.partial(apply, op), terms)
+def _across(op: str) -> Callable[..., Expression]:
+    return lambda *expressions: functools.reduce(functools.partial(apply, op), expressions)
 
 
 for _name, _op in {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Neg": "negate", "Abs": "abs"}.items():
@@ -46,8 +47,8 @@ _elementwise("IsNaN", FLOATS | {BOOL}, lambda x: apply("differ", x, x))
 _elementwise("Sign", FLOATS, "sign")
 _elementwise("Max", NUMBERS, _across("maximum"))
 _elementwise("Min", NUMBERS, _across("minimum"))
-_elementwise("Reciprocal", FLOATS, lambda x: apply("divide", size_term(1, x.dtype), x))
-_elementwise("Relu", NUMBERS, lambda x: apply("at_least", x, size_term(0, x.dtype)))
+_elementwise("Reciprocal", FLOATS, lambda x: apply("divide", scalar(1, x.dtype), x))
+_elementwise("Relu", NUMBERS, lambda x: apply("at_least", x, scalar(0, x.dtype)))
 
 
 def _rounds_once(node: Node) -> bool:
@@ -55,22 +56,22 @@ def _rounds_once(node: Node) -> bool:
     return (node.operands[0].dtype, node.output.dtype) != (FLOAT64, FLOAT16)
 
 
-@lowers("Cast", dtypes=ELEMENTS, accepts=_rounds_once, kind="elementwise")
+@lowers("Cast", dtypes=ELEMENTS, refuses=unless(_rounds_once, "a cast from float64 to float16"), kind="elementwise")
 def _cast(r: Lowering, node: Node) -> Pending:
-    return Pending(r.term(node.operands[0], node.output.dims).cast(node.output.dtype), node.output.dims)
+    return Pending(r.expression(node.operands[0], node.output.dims).cast(node.output.dtype), node.output.dims)
 
 
 @lowers("Clip", dtypes=NUMBERS, kind="elementwise")
 def _clip(r: Lowering, node: Node) -> Pending:
     sizes = node.output.dims
-    term = r.term(node.operands[0], sizes)
+    expression = r.expression(node.operands[0], sizes)
     for limit, quick, general in ((node.input(1), "at_least", "maximum"), (node.input(2), "at_most", "minimum")):
         if limit is not None:
             view = r.view(limit).permute([])
-            r.require(r.bets.equal(dims.product(limit.dims), 1))
+            r.require(r.assumptions.equal(dims.product(limit.dims), 1), "a limit is not one number")
             is_number = limit.const is not None and not np.isnan(limit.const).any()
-            term = apply(quick if is_number else general, term, load(r.stretch(view, sizes)))
-    return Pending(term, sizes)
+            expression = apply(quick if is_number else general, expression, load(r.broadcast(view, sizes)))
+    return Pending(expression, sizes)
 
 
 def _small_exponent(node: Node) -> float | None:
@@ -80,29 +81,37 @@ def _small_exponent(node: Node) -> float | None:
     return float(exponent.item())
 
 
-@lowers("Pow", data_inputs=1, accepts=lambda node: _small_exponent(node) is not None, kind="elementwise")
+@lowers(
+    "Pow",
+    data_inputs=1,
+    refuses=unless(
+        lambda node: _small_exponent(node) is not None,
+        "the exponent is not one constant among -2, -1, -0.5, 0.5, 1, 2, 3 and 4",
+    ),
+    kind="elementwise",
+)
 def _power(r: Lowering, node: Node) -> Pending:
-    exponent, x = _small_exponent(node), r.term(node.operands[0], node.output.dims)
+    exponent, x = _small_exponent(node), r.expression(node.operands[0], node.output.dims)
     assert exponent is not None
     if exponent == -0.5:  # unlike a square root, this power takes -0 and -inf for their magnitudes
         is_own_double = apply("equal", apply("add", x, x), x)
         x = apply("where", is_own_double, apply("abs", x), x)
-    term = apply("sqrt", x) if abs(exponent) == 0.5 else _across("multiply")(*[x] * int(abs(exponent)))
-    return Pending(apply("divide", size_term(1, x.dtype), term) if exponent < 0 else term, node.output.dims)
+    expression = apply("sqrt", x) if abs(exponent) == 0.5 else _across("multiply")(*[x] * int(abs(exponent)))
+    return Pending(apply("divide", scalar(1, x.dtype), expression) if exponent < 0 else expression, node.output.dims)
 
 
 def _reduce(r: Lowering, op: str, x: Value, axes: tuple[int, ...]) -> View:
-    pending = Pending(r.term(x, x.dims), x.dims)
+    pending = Pending(r.expression(x, x.dims), x.dims)
     moving = [axis for axis in range(x.rank) if x.dims[axis] != 1]
     if len(moving) > 1 and set(moving) <= set(axes) and r.estimate(dims.product(x.dims)) >= _LONG_REDUCTION:
-        rows = r.reduce(op, pending, max(pending.term.loads, key=lambda v: len(v.moving_axes)).order[-1:])
+        rows = r.reduce(op, pending, max(pending.expression.loads, key=lambda v: len(v.moving_axes)).order[-1:])
         pending = Pending(load(rows), rows.dims)
     return r.reduce(op, pending, axes)
 
 
 def _without_reduced_axes(r: Lowering, view: View, output: Value) -> View:
     reshaped = view.reshape(output.dims)
-    r.require(reshaped is not None and r.bets.equal(view.size, dims.product(output.dims)))
+    r.require(reshaped is not None and r.assumptions.equal(view.size, dims.product(output.dims)), MISFIT)
     assert reshaped is not None
     return reshaped
 
@@ -113,7 +122,9 @@ def _without_reduced_axes(r: Lowering, view: View, output: Value) -> View:
     "ReduceMax",
     "ReduceMin",
     data_inputs=1,
-    accepts=lambda node: all(axes.const is not None for axes in node.operands[1:]),
+    refuses=unless(
+        lambda node: all(axes.const is not None for axes in node.operands[1:]), "its axes are only known in a run"
+    ),
     kind="reduction",
 )
 def _reduction(r: Lowering, node: Node) -> View:
@@ -123,7 +134,7 @@ def _reduction(r: Lowering, node: Node) -> View:
         axes = tuple(range(x.rank))
     view = _reduce(r, {"ReduceMax": "largest", "ReduceMin": "smallest"}.get(node.op.name, "sum"), x, axes)
     if node.op.name == "ReduceMean":
-        count = size_term(dims.product(x.dims[axis] for axis in axes), x.dtype)
+        count = scalar(dims.product(x.dims[axis] for axis in axes), x.dtype)
         view = r.compute(Pending(apply("divide", load(view), count), view.dims))
     return _without_reduced_axes(r, view, node.output)
 
@@ -132,7 +143,7 @@ def _reduction(r: Lowering, node: Node) -> View:
 def _sum_to_shape(r: Lowering, node: Node) -> View:
     x, target = node.operands[0], node.output.dims
     aligned = (1,) * (x.rank - len(target)) + target
-    axes = tuple(axis for axis, size in enumerate(aligned) if size == 1 or not r.bets.equal(size, x.dims[axis]))
-    r.require(len(aligned) == x.rank and all(r.bets.equal(aligned[axis], 1) for axis in axes))
+    axes = tuple(axis for axis, size in enumerate(aligned) if size == 1 or not r.assumptions.equal(size, x.dims[axis]))
+    r.require(len(aligned) == x.rank and all(r.assumptions.equal(aligned[axis], 1) for axis in axes), MISFIT)
     view = _reduce(r, "sum", x, axes) if axes else r.view(x)
     return view.restride(target, view.strides[x.rank - len(target) :])

@@ -1,20 +1,22 @@
 """Gather and its gradient, ScatterND, and Range, which so often makes their indices."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.kinds.lookup import Lookup, Scatter
+from opruntime.codegen.kinds.lookup import Lookup, LookupArguments, Scatter, ScatterArguments, ScatterSchedule
+from opruntime.codegen.recipes import Progression
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.dims import Dim
-from opruntime.ir.types import INT64, is_float
-from opruntime.lowering.registry import ELEMENTS, NUMBERS, lowers
-from opruntime.lowering.rows import long_axes, produce_rows
+from opruntime.ir.types import is_float
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.launch import Launch
+from opruntime.lowering.launchers.rows import long_axes, produce_rows
+from opruntime.lowering.registry import ELEMENTS, NUMBERS, lowers, unless
 from opruntime.lowering.rules.movement import reshape
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.steps import Launch
 from opruntime.lowering.views import View
 from opruntime.ops.sources.creation import whole_number
 
@@ -29,7 +31,7 @@ def _gather(r: Lowering, node: Node) -> View:
     if indices.contents is not None and indices.contents.size == 1:
         (index,) = indices.items or ()
         index = index + x.dims[axis] if dims.below(index, 0) else index
-        if r.bets.at_least(index, 0) and r.bets.at_least(x.dims[axis] - 1, index):
+        if r.assumptions.at_least(index, 0) and r.assumptions.at_least(x.dims[axis] - 1, index):
             return reshape(r, x.slice(axis, index, 1), node.output.dims)
     return reshape(r, _look_up(r, x, r.dense(r.view(indices)), axis), node.output.dims)
 
@@ -39,14 +41,14 @@ def _look_up(r: Lowering, x: View, indices: View, axis: int) -> View:
     sizes = [indices.size if other == axis else size for other, size in enumerate(x.dims)]
     result = _checked_result(r, x.dtype, sizes, x.order)
     axes = long_axes(result)
-    arguments = {
-        "x": x,
-        "x_strides": [0 if other == axis else x.strides[other] for other in axes],
-        "indices": indices,
-        "indices_strides": [int(other == axis) for other in axes],
-        "length": x.dims[axis],
-        "step": x.strides[axis],
-    }
+    arguments = LookupArguments(
+        x=x.along([None if other == axis else other for other in axes]),
+        indices=dataclasses.replace(
+            indices, dims=result.permute(axes).dims, strides=tuple(int(other == axis) for other in axes)
+        ),
+        length=x.dims[axis],
+        step=x.strides[axis],
+    )
     along: Any = "indices" if axes[-1] == axis else "dense" if x.is_unit(axes[-1]) else "strided"
     kernel = functools.partial(
         Lookup, lanes=r.machine.lanes(x.dtype), dtype=x.dtype, index_dtype=indices.dtype, along_vector=along
@@ -62,7 +64,12 @@ def _checked_result(r: Lowering, dtype: np.dtype, sizes: Any, order: Any = None)
     return result
 
 
-@lowers("GatherGradient", dtypes=NUMBERS, data_inputs=2, accepts=lambda node: is_float(node.output.dtype))
+@lowers(
+    "GatherGradient",
+    dtypes=NUMBERS,
+    data_inputs=2,
+    refuses=unless(lambda node: is_float(node.output.dtype), "no generated kernel for integers"),
+)
 def _gather_gradient(r: Lowering, node: Node) -> View:
     dy, indices = (r.dense(r.view(value)) for value in node.operands[:2])
     sizes = node.output.dims
@@ -71,14 +78,15 @@ def _gather_gradient(r: Lowering, node: Node) -> View:
     return _scatter(r, Scatter(dy.dtype, indices.dtype, "add"), sizes, axis, indices=indices, updates=dy)
 
 
-def _scatters_rows(node: Node) -> bool:
-    x, indices, _ = node.operands
-    reduction = node.attrs["reduction"]
-    names_axes = indices.rank > 0 and indices.dims[-1] in range(1, x.rank + 1)
-    return names_axes and (reduction == "none" or (reduction in _SCATTER_OPERATIONS and is_float(x.dtype)))
+def _why_not_scattered(node: Node) -> str | None:
+    (x, indices, _), reduction = node.operands, node.attrs["reduction"]
+    if indices.rank == 0 or indices.dims[-1] not in range(1, x.rank + 1):
+        return "the number of axes that an index names is not known"
+    is_generated = reduction == "none" or (reduction in _SCATTER_OPERATIONS and is_float(x.dtype))
+    return None if is_generated else f"reduction={reduction!r} on {x.dtype}"
 
 
-@lowers("ScatterND", dtypes=NUMBERS, accepts=_scatters_rows)
+@lowers("ScatterND", dtypes=NUMBERS, refuses=_why_not_scattered)
 def _scatter_nd(r: Lowering, node: Node) -> View:
     x, indices, updates = (r.dense(r.view(value)) for value in node.operands)
     components = dims.evaluate(indices.dims[-1], {})
@@ -88,25 +96,23 @@ def _scatter_nd(r: Lowering, node: Node) -> View:
     return _scatter(r, kernel, x.dims, 0, x=x, indices=indices, updates=updates)
 
 
-def _scatter(r: Lowering, kernel: Scatter, sizes: Sequence[Dim], axis: int, **inputs: View) -> View:
+def _scatter(
+    r: Lowering, kernel: Scatter, sizes: Sequence[Dim], axis: int, indices: View, updates: View, x: View | None = None
+) -> View:
     """The indices name the result's axes from `axis` on."""
     y, stop = _checked_result(r, kernel.dtype, sizes), axis + kernel.components
-    counts = {
-        "length": dims.product(sizes[axis:stop]),
-        "count": inputs["indices"].size // kernel.components,
-        "width": dims.product(sizes[stop:]),
-    }
-    arguments = {"y": y, "lengths": sizes[axis:stop], **inputs, **counts}
-    r.launch(Launch(kernel, arguments, kernel.schedule, (dims.product(sizes[:axis]), *counts.values())), [y])
+    length, count, width = dims.product(sizes[axis:stop]), indices.size // kernel.components, dims.product(sizes[stop:])
+    arguments = ScatterArguments(
+        y=y, indices=indices, updates=updates, x=x, lengths=sizes[axis:stop], length=length, count=count, width=width
+    )
+    schedule = ScatterSchedule(
+        lanes=r.machine.lanes(y.dtype), outer=dims.product(sizes[:axis]), length=length, count=count, width=width
+    )
+    r.launch(Launch(kernel, arguments, schedule), [y])
     return y
 
 
-def _progression(dtype: np.dtype, count: int, start: Any, delta: Any) -> np.ndarray:
-    wide = dtype if is_float(dtype) else INT64
-    return np.arange(count, dtype=wide) * wide.type(delta) + wide.type(start)
-
-
-def _known(value: Value) -> Dim | float | None:
+def _known(value: Value) -> Any:
     return whole_number(value) if value.const is None else value.const.item()
 
 
@@ -114,14 +120,14 @@ def _known(value: Value) -> Dim | float | None:
     "Range",
     dtypes=NUMBERS,
     data_inputs=0,
-    accepts=lambda node: None not in map(_known, node.operands) and node.operands[2].const is not None,
+    refuses=unless(
+        lambda node: None not in map(_known, node.operands) and node.operands[2].const is not None,
+        "its start, limit or delta is only known in a run",
+    ),
     kind="view",
 )
 def _range(r: Lowering, node: Node) -> View:
     """A table, since it depends on the sizes alone."""
     (count,), dtype = node.output.dims, node.output.dtype
-    start, _, delta = map(_known, node.operands)
-    make = functools.partial(_progression, dtype, delta=delta)
-    if isinstance(start, dims.Size):
-        return r.table(dtype, [count], make, count, start)
-    return r.table(dtype, [count], functools.partial(make, start=start), count)
+    start, _, delta = node.operands
+    return r.table(dtype, [count], Progression(count, _known(start), _known(delta), dtype))

@@ -1,4 +1,4 @@
-"""MatMulInteger and ConvInteger. The tile multiplies the codes as they are, and the formula allows for zero points:
+"""MatMulInteger and ConvInteger. The tile multiplies the quantised values, and the epilogue allows for zero points:
 
 sum of (a - za)(b - zb) = sum of ab - za * (sum of b) - zb * (sum of a - depth * za)
 
@@ -14,15 +14,16 @@ from opruntime.codegen.language import F32, I32, U8
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
-from opruntime.lowering import words
-from opruntime.lowering.products import Packed, multiply, pack
+from opruntime.lowering.context import Lowering, per_region
+from opruntime.lowering.expressions import Expression, Pending, apply, load, scalar
+from opruntime.lowering.launchers import words
+from opruntime.lowering.launchers.products import Packed, multiply, pack
+from opruntime.lowering.launchers.stencils import in_order
 from opruntime.lowering.registry import lowers
+from opruntime.lowering.requirements import MISFIT
 from opruntime.lowering.rules.convolution import convolve, convolve_on_tile, grouped_weights, image, new_image
 from opruntime.lowering.rules.matmul import as_matrices
 from opruntime.lowering.rules.movement import reshape
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.stencils import in_order
-from opruntime.lowering.terms import Pending, Term, apply, load, size_term
 from opruntime.lowering.views import View
 from opruntime.ops.windows.convolution import layer
 
@@ -31,17 +32,18 @@ _EXACT_TAPS = 2**24 // 255**2  # up to here, float32 holds every partial sum of 
 
 
 def _zero_point(r: Lowering, node: Node, side: int, dtype: np.dtype) -> View:
-    """An operand's zero point in int32, once its codes are of this dtype."""
+    """An operand's zero point in int32, once its values are of this dtype."""
     zero, shift = node.input(side + 2), words.shift(node.operands[side].dtype, dtype)
     if zero is None:
         return r.constant(np.array(shift, I32))
     if zero.const is not None:
         return r.constant(np.asarray(zero.const.astype(I32) + shift))
-    key = ("zero point", zero, shift)
-    if key not in r.memo:
-        term = apply("add", load(r.view(zero)).cast(I32), size_term(shift, I32))
-        r.memo[key] = r.compute(Pending(term, zero.dims))
-    return r.memo[key]
+    return _shifted(r, r.view(zero), shift)
+
+
+@per_region
+def _shifted(r: Lowering, zero: View, shift: int) -> View:
+    return r.compute(Pending(apply("add", load(zero).cast(I32), scalar(shift, I32)), zero.dims))
 
 
 def _is_zero(zero: View) -> bool:
@@ -49,25 +51,24 @@ def _is_zero(zero: View) -> bool:
 
 
 def _one_number(r: Lowering, zero: View) -> View:
-    r.require(r.bets.equal(zero.size, 1))
+    r.require(r.assumptions.equal(zero.size, 1), "a zero point is not one number")
     return zero.permute([])
 
 
+@per_region
 def _column_sums(r: Lowering, b: Packed, columns: Dim, rank: int) -> View:
-    """The sum of each column's codes, as (batch..., 1 for each row axis, columns)."""
+    """The sum of each column's values, as (batch..., 1 for each row axis, columns)."""
     assert isinstance(b.tile, IntegerTile)
     batch, depth = b.view.dims[: b.batch_rank], b.view.dims[b.batch_rank + 1 : -1]
-    key = ("column sums", b, columns, rank)
-    if key not in r.memo:
-        sums = r.memo[key] = r.allocate(I32, [*batch, *[1] * (rank - b.batch_rank - 1), columns])
-        ones = r.filled(words.repeated(1, b.tile.codes[0]), I32, depth[-1])
-        multiply(r, r.stretch(ones, [*sums.dims[:-1], *depth]), b, sums)
-    return r.memo[key]
+    sums = r.allocate(I32, [*batch, *[1] * (rank - b.batch_rank - 1), columns])
+    ones = r.filled(words.repeated(1, b.tile.operand_dtypes[0]), I32, depth[-1])
+    multiply(r, r.broadcast(ones, [*sums.dims[:-1], *depth]), b, sums)
+    return sums
 
 
 def _centred_product(
     r: Lowering,
-    product: Callable[[View, IntegerTile, View, Term], None],
+    product: Callable[[View, IntegerTile, View, Expression], None],
     b: View,
     tile: IntegerTile,
     batch_rank: int,
@@ -75,47 +76,47 @@ def _centred_product(
     zeros: tuple[View, View],
     target: View,
 ) -> None:
-    """`product(b, tile, target, term)` multiplies the left operand by any words (batch..., taps..., depth, columns).
+    """`product(b, tile, target, expression)` multiplies the left side by words (batch..., taps..., depth, columns).
 
-    `depth` is the sizes of the taps and the number of codes in each. The zero points broadcast against the target.
+    `depth` is the sizes of the taps and the number of values in each. The zero points broadcast against the target.
     """
-    a_zero, b_zero = (r.stretch(zero, target.dims) for zero in zeros)
+    a_zero, b_zero = (r.broadcast(zero, target.dims) for zero in zeros)
 
-    def corrected(term: Term, zero: View, factor: Term) -> Term:
-        return apply("subtract", term, apply("multiply", load(zero), factor))
+    def corrected(expression: Expression, zero: View, factor: Expression) -> Expression:
+        return apply("subtract", expression, apply("multiply", load(zero), factor))
 
-    term = source = Term("source", I32)
+    expression = source = Expression("source", I32)
     if not _is_zero(a_zero):
         sums = _column_sums(r, pack(r, b, batch_rank, tile), target.dims[-1], target.rank)
-        term = corrected(term, a_zero, load(r.stretch(sums, target.dims)))
+        expression = corrected(expression, a_zero, load(r.broadcast(sums, target.dims)))
     if not _is_zero(b_zero):
-        sums, ones = r.allocate(I32, [*target.dims[:-1], 1]), words.ones(r, depth[-1], tile.codes[1])
-        ones = r.stretch(ones.split(0, ones.size, 1), [*b.dims[:-1], 1])
-        count = size_term(dims.product(depth), I32)
+        sums, ones = r.allocate(I32, [*target.dims[:-1], 1]), words.ones(r, depth[-1], tile.operand_dtypes[1])
+        ones = r.broadcast(ones.split(0, ones.size, 1), [*b.dims[:-1], 1])
+        count = scalar(dims.product(depth), I32)
         centred = corrected(source, a_zero.slice(target.rank - 1, 0, 1), count)
         product(ones, choose_integer_tile(r.machine, 1), sums, centred)
-        term = corrected(term, b_zero, load(r.stretch(sums, target.dims)))
-    product(b, tile, target, term)
+        expression = corrected(expression, b_zero, load(r.broadcast(sums, target.dims)))
+    product(b, tile, target, expression)
 
 
 @lowers("MatMulInteger", dtypes=_DTYPES)
 def _matmul_integer(r: Lowering, node: Node) -> View:
     left, right = node.operands[:2]
     depth_axis = max(right.rank - 2, 0)
-    r.require(r.bets.equal(left.dims[-1], right.dims[depth_axis]))
+    r.require(r.assumptions.equal(left.dims[-1], right.dims[depth_axis]), MISFIT)
     tile = choose_integer_tile(r.machine, r.estimate(right.dims[-1]) if right.rank > 1 else 1)
-    a_zero, b_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.codes))
+    a_zero, b_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.operand_dtypes))
     if left.rank == 1:
         a_zero = _one_number(r, a_zero)
     else:
         a_zero = a_zero.split(0, a_zero.size, 1) if a_zero.rank == 1 else a_zero
-        a_zero = r.stretch(a_zero, [*left.dims[:-1], 1])
-    b_zero = _one_number(r, b_zero) if right.rank == 1 else r.stretch(b_zero, [*right.dims[:-2], 1, right.dims[-1]])
-    a = words.left_words(r, r.view(left), tile.codes[0])
-    a, b, batch_rank = as_matrices(r, a, words.right_words(r, right, depth_axis, tile.codes[1]))
+        a_zero = r.broadcast(a_zero, [*left.dims[:-1], 1])
+    b_zero = _one_number(r, b_zero) if right.rank == 1 else r.broadcast(b_zero, [*right.dims[:-2], 1, right.dims[-1]])
+    a = words.left_words(r, r.view(left), tile.operand_dtypes[0])
+    a, b, batch_rank = as_matrices(r, a, words.right_words(r, right, depth_axis, tile.operand_dtypes[1]))
 
-    def product(b: View, tile: IntegerTile, target: View, term: Term) -> None:
-        multiply(r, a, pack(r, b, batch_rank, tile), target, term=term)
+    def product(b: View, tile: IntegerTile, target: View, expression: Expression) -> None:
+        multiply(r, a, pack(r, b, batch_rank, tile), target, expression=expression)
 
     target = r.allocate(I32, (*a.dims[:-1], b.dims[-1]))
     _centred_product(r, product, b, tile, batch_rank, left.dims[-1:], (a_zero, b_zero), target)
@@ -131,16 +132,16 @@ def _conv_integer(r: Lowering, node: Node) -> View | Pending:
     if inputs == 1 and filters == groups != 1 and dims.at_least(_EXACT_TAPS, dims.product(taps)):
         return _depthwise(r, node, windows)
     tile = choose_integer_tile(r.machine, r.estimate(filters // groups))
-    weights = grouped_weights(r, words.right_words(r, w, 1, tile.codes[1]), groups)
-    x_zero, w_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.codes))
+    weights = grouped_weights(r, words.right_words(r, w, 1, tile.operand_dtypes[1]), groups)
+    x_zero, w_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.operand_dtypes))
     x_zero = _one_number(r, x_zero)
-    w_zero = reshape(r, r.stretch(w_zero, [filters]), (groups, *[1] * (x.rank - 1), filters // groups))
-    pixels = words.left_words(r, image(r, node, x).split(x.rank - 1, groups, inputs), tile.codes[0])
+    w_zero = reshape(r, r.broadcast(w_zero, [filters]), (groups, *[1] * (x.rank - 1), filters // groups))
+    pixels = words.left_words(r, image(r, node, x).split(x.rank - 1, groups, inputs), tile.operand_dtypes[0])
     pixels = reshape(r, pixels, (*pixels.dims[:-2], groups * pixels.dims[-1]))
-    padding = 0 if _is_zero(x_zero) else words.spread(r, x_zero, tile.codes[0])
+    padding = 0 if _is_zero(x_zero) else words.spread(r, x_zero, tile.operand_dtypes[0])
 
-    def product(w: View, tile: IntegerTile, target: View, term: Term) -> None:
-        convolve_on_tile(r, pixels, w, windows, target, term, tile, padding)
+    def product(w: View, tile: IntegerTile, target: View, expression: Expression) -> None:
+        convolve_on_tile(r, pixels, w, windows, target, expression, tile, padding)
 
     target = new_image(r, node)
     grouped = target.split(target.rank - 1, groups, filters // groups).move_axis(-2, 0)
@@ -151,11 +152,11 @@ def _conv_integer(r: Lowering, node: Node) -> View | Pending:
 def _depthwise(r: Lowering, node: Node, windows: Sequence[Window]) -> Pending:
     """One channel to a lane leaves no neighbours to form a word, so this runs as a convolution of floats."""
 
-    def centred(codes: View, zero: View) -> View:
-        term = load(codes).cast(F32)
+    def centred(quantised: View, zero: View) -> View:
+        expression = load(quantised).cast(F32)
         if not _is_zero(zero):
-            term = apply("subtract", term, load(r.stretch(zero, codes.dims)).cast(F32))
-        return r.compute(Pending(term, codes.dims))
+            expression = apply("subtract", expression, load(r.broadcast(zero, quantised.dims)).cast(F32))
+        return r.compute(Pending(expression, quantised.dims))
 
     x, w = node.operands[:2]
     x_zero, w_zero = (_zero_point(r, node, side, I32) for side in range(2))

@@ -1,10 +1,10 @@
 """MatMul. Transposed and sliced operands are read where they lie."""
 
 from opruntime.ir import Node, shapes
-from opruntime.lowering.products import multiply, pack, pack_for_rows
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.launchers.products import multiply, pack, pack_for_rows
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import reshape
-from opruntime.lowering.state import Lowering
 from opruntime.lowering.views import View
 
 
@@ -13,7 +13,7 @@ def as_matrices(r: Lowering, a: View, b: View) -> tuple[View, View, int]:
     a = a.split(0, 1, a.dims[0]) if a.rank == 1 else a
     b = b.split(0, b.dims[0], 1) if b.rank == 1 else b
     batch = shapes.broadcast(a.dims[:-2], b.dims[:-2])
-    a, b = r.stretch(a, (*batch, *a.dims[-2:])), r.stretch(b, (*batch, *b.dims[-2:]))
+    a, b = r.broadcast(a, (*batch, *a.dims[-2:])), r.broadcast(b, (*batch, *b.dims[-2:]))
     batch_rank = len(batch)
     while batch_rank and b.strides[batch_rank - 1] == 0:  # axes that share one b are just more rows
         batch_rank -= 1

@@ -4,14 +4,18 @@ import itertools
 
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.dims import Dim
-from opruntime.lowering.registry import ELEMENTS, lowers
-from opruntime.lowering.state import Lowering
+from opruntime.lowering import optimisations
+from opruntime.lowering.context import Lowering, per_region
+from opruntime.lowering.registry import ELEMENTS, lowers, unless
+from opruntime.lowering.requirements import MISFIT
 from opruntime.lowering.views import View, magnitude, matching_runs
 from opruntime.ops.movement.slicing import slice_ranges
 
 
 def reshape(r: Lowering, view: View, sizes: tuple[Dim, ...]) -> View:
-    r.require(r.bets.equal(view.size, dims.product(sizes)))
+    r.require(
+        r.assumptions.equal(view.size, dims.product(sizes)), "the new shape is not known to hold as many elements"
+    )
     reshaped = view.reshape(sizes)
     if reshaped is None:
         # Only the axes that merge must become neighbours. The others keep their order, channels last included.
@@ -44,7 +48,7 @@ def _transpose(r: Lowering, node: Node) -> View:
 
 @lowers("Expand", dtypes=ELEMENTS, data_inputs=1, kind="view")
 def _expand(r: Lowering, node: Node) -> View:
-    return r.stretch(r.view(node.operands[0]), node.output.dims)
+    return r.broadcast(r.view(node.operands[0]), node.output.dims)
 
 
 @lowers("ConstantOfShape", dtypes=ELEMENTS, data_inputs=0, kind="view")
@@ -60,15 +64,24 @@ def _ranges(node: Node) -> list[tuple[Dim, Dim, int]] | None:
 
 
 def _within(r: Lowering, length: Dim, *cells: Dim) -> None:
-    r.require(all(r.bets.at_least(cell, 0) and r.bets.at_least(length - 1, cell) for cell in cells))
+    r.require(
+        all(r.assumptions.at_least(cell, 0) and r.assumptions.at_least(length - 1, cell) for cell in cells),
+        "the slice is not known to stay inside its axis",
+    )
 
 
-@lowers("Slice", dtypes=ELEMENTS, data_inputs=1, accepts=lambda node: _ranges(node) is not None, kind="view")
+@lowers(
+    "Slice",
+    dtypes=ELEMENTS,
+    data_inputs=1,
+    refuses=unless(lambda node: _ranges(node) is not None, "its starts, ends, axes or steps are only known in a run"),
+    kind="view",
+)
 def _slice(r: Lowering, node: Node) -> View:
     view = r.view(node.operands[0])
     for axis, ((start, count, step), size) in enumerate(zip(_ranges(node) or (), node.output.dims)):
         if (start, size, step) != (0, view.dims[axis], 1):
-            r.require(r.bets.equal(count, size))
+            r.require(r.assumptions.equal(count, size), MISFIT)
             _within(r, view.dims[axis], start, start + (size - 1) * step)
             view = view.slice(axis, start, size, step if size != 1 else 1)
     return view
@@ -83,7 +96,7 @@ def _pieces(r: Lowering, whole: View, parts: tuple[Value, ...], axis: int) -> li
         r.require_same(piece.dims, part.dims)
         pieces.append(piece.restride(part.dims, piece.strides))
         start += part.dims[axis]
-    r.require(r.bets.equal(start, whole.dims[axis]))
+    r.require(r.assumptions.equal(start, whole.dims[axis]), "its parts are not known to add up to the whole")
     return pieces
 
 
@@ -111,7 +124,7 @@ def _concat(r: Lowering, node: Node) -> View:
         else:
             copies.append((source, piece))
     for source, piece in copies:
-        r.copy(source, piece)
+        r.copy(source, piece, may_join=optimisations.CONCAT_IN_PLACE)
     return whole
 
 
@@ -122,20 +135,31 @@ def _side_by_side(first: View, second: View, axis: int) -> View | None:
     return first.slice(axis, 0, first.dims[axis] + second.dims[axis])
 
 
+@per_region
+def _homes(r: Lowering) -> dict[Node, View]:
+    return {}
+
+
+@per_region
+def _first_pieces(r: Lowering, node: Node) -> dict[Value, View]:
+    """The slice of a Concat's home that each input fills, or the first of them."""
+    pieces = _pieces(r, _homes(r)[node], node.operands, _axis(node))
+    return dict(zip(reversed(node.operands), reversed(pieces)))
+
+
 def _home(r: Lowering, node: Node, order: list[int]) -> View:
     """Where a Concat's output goes: inside that of the next one which takes it, so a growing stack is never copied."""
-    chain = [node]
-    while ("home", chain[-1]) not in r.memo:
+    chain, homes = [node], _homes(r)
+    while chain[-1] not in homes:
         value = chain[-1].output
         takers = [user for user in r.users[value] if user.op is node.op and _axis(user) == _axis(node)]
-        if not takers or value in r.outputs:
-            r.memo["home", chain[-1]] = r.allocate(value.dtype, value.dims, order)
+        if not takers or value in r.outputs or not optimisations.CONCAT_IN_PLACE:
+            homes[chain[-1]] = r.allocate(value.dtype, value.dims, order)
         else:
             chain.append(takers[0])
     for inner, outer in reversed(list(itertools.pairwise(chain))):
-        pieces = _pieces(r, r.memo["home", outer], outer.operands, _axis(node))
-        r.memo["home", inner] = pieces[outer.operands.index(inner.output)]
-    return r.memo["home", node]
+        homes[inner] = _first_pieces(r, outer)[inner.output]
+    return homes[node]
 
 
 def pad_with(
@@ -151,6 +175,6 @@ def pad_with(
         inner = inner.slice(axis, begins[axis], length)
     r.copy(view, inner)
     for border in borders:
-        r.require(all(r.bets.at_least(size, 1) for size in border.dims))
+        r.require(all(r.assumptions.at_least(size, 1) for size in border.dims), "a pad may be zero")
         r.fill(border, fill)
     return whole

@@ -6,11 +6,11 @@ from opruntime.codegen.kinds.remap.axis_maps import Padding, Unpadding
 from opruntime.codegen.kinds.remap.combining import Combine
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.drafts import FusedDraft
+from opruntime.lowering.launchers.remaps import memory_order, remap
 from opruntime.lowering.registry import lowers
-from opruntime.lowering.remaps import memory_order, remap
 from opruntime.lowering.rules.movement import pad_with
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.steps import FormulaStep
 from opruntime.lowering.views import View
 from opruntime.ops.windows.padding import fill_value, image_pads, known_pads
 
@@ -23,10 +23,13 @@ def _amounts(node: Node) -> list[Dim] | None:
     return known_pads(x, node.operands[1], node.input(3 if node.op.name == "Pad" else 2))
 
 
-def _is_planned(node: Node) -> bool:
+def _why_not_planned(node: Node) -> str | None:
     fill = node.input(2) if node.op.name == "Pad" else None
-    has_one_fill = fill is None or (fill.has_rank and dims.product(fill.dims) == 1)
-    return node.output.rank > 0 and has_one_fill and _amounts(node) is not None
+    if fill is not None and not (fill.has_rank and dims.product(fill.dims) == 1):
+        return "the constant is not known to be one number"
+    if node.output.rank == 0:
+        return "a tensor without axes"
+    return "its pads are only known in a run" if _amounts(node) is None else None
 
 
 def _pairs(node: Node) -> list[tuple[Dim, Dim]]:
@@ -36,9 +39,15 @@ def _pairs(node: Node) -> list[tuple[Dim, Dim]]:
 
 def _require_cells_to_copy(r: Lowering, axis: Padding) -> None:
     if axis.mode == "reflect":
-        r.require(all(r.bets.at_least(axis.length - 1, pad) for pad in (axis.begin, axis.end)))
+        r.require(
+            all(r.assumptions.at_least(axis.length - 1, pad) for pad in (axis.begin, axis.end)),
+            "it may reflect more than the whole axis",
+        )
     elif axis.mode == "wrap":
-        r.require(r.bets.at_least(axis.length + dims.minimum(axis.begin, 0) + dims.minimum(axis.end, 0), 1))
+        r.require(
+            r.assumptions.at_least(axis.length + dims.minimum(axis.begin, 0) + dims.minimum(axis.end, 0), 1),
+            "it may have nothing left to wrap",
+        )
 
 
 def _remapped(r: Lowering, node: Node, combine: Combine, maps: list[Padding], fill: Any = 0) -> View:
@@ -59,20 +68,21 @@ def _padded(r: Lowering, node: Node, pairs: list[tuple[Dim, Dim]], fill: Any) ->
         r.require_same(x.dims, node.output.dims)
         return x
     only_grows = all(isinstance(amount, int) and amount >= 0 for amount in amounts)
-    if mode == "constant" and only_grows and isinstance(x.buffer.writer, FormulaStep):  # which then writes in place
+    if mode == "constant" and only_grows and isinstance(r.drafts.writers.get(x.buffer), FusedDraft):
+        # That launch then writes in place.
         begins, ends = map(list, zip(*pairs))
         return pad_with(r, x, begins, ends, fill, list(memory_order(r, node, x)))
     return _remapped(r, node, "copy", maps, fill)
 
 
-@lowers("Pad", "PadImage", data_inputs=(0, 2), accepts=_is_planned)
+@lowers("Pad", "PadImage", data_inputs=(0, 2), refuses=_why_not_planned)
 def _pad(r: Lowering, node: Node) -> View:
     given = node.input(2)
     fill = r.constant(fill_value(node.attrs.get("value"), node.output.dtype)) if given is None else r.view(given)
     return _padded(r, node, _pairs(node), fill.permute([]) if node.attrs["mode"] == "constant" else 0)
 
 
-@lowers("PadGradient", "PadImageGradient", data_inputs=1, accepts=_is_planned)
+@lowers("PadGradient", "PadImageGradient", data_inputs=1, refuses=_why_not_planned)
 def _pad_gradient(r: Lowering, node: Node) -> View:
     mode = node.attrs["mode"]
     if mode == "constant":

@@ -6,20 +6,19 @@ kernel takes the rest, in the layout that they have.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.kinds.remap.axis_maps import Sliding, Spreading
+from opruntime.codegen.kinds.remap.axis_maps import Divisors, Sliding, Spreading
 from opruntime.codegen.kinds.remap.combining import Combine
 from opruntime.ir import Node, Value
 from opruntime.kernels import geometry
 from opruntime.kernels.geometry import Window
-from opruntime.lowering.registry import lowers
-from opruntime.lowering.remaps import MOST_TAPS, memory_order, remap
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.stencils import channels_last, in_order, slide
-from opruntime.lowering.terms import Pending, Term, apply, load
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.expressions import Expression, Pending, apply, load
+from opruntime.lowering.launchers.remaps import MOST_TAPS, memory_order, remap
+from opruntime.lowering.launchers.stencils import channels_last, in_order, slide
+from opruntime.lowering.registry import lowers, unless
 from opruntime.lowering.views import View
 
 
@@ -33,7 +32,7 @@ def _reduced(r: Lowering, node: Node, op: str) -> View | None:
     axes, windows = geometry.pooling_windows(x.dims, **node.attrs)
     if not all((w.count, w.begin, w.dilation, w.size) == (1, 0, 1, w.length) for w in windows):
         return None
-    result = r.reduce(op, Pending(r.term(x, x.dims), x.dims), axes)
+    result = r.reduce(op, Pending(r.expression(x, x.dims), x.dims), axes)
     r.require_same(result.dims, node.output.dims)
     return result
 
@@ -68,13 +67,17 @@ def _prepare(r: Lowering, node: Node) -> tuple[View, Sequence[Window], View]:
     return image, windows, r.allocate(x.dtype, [image.dims[0], *(window.count for window in windows), image.dims[-1]])
 
 
-def _every_window_has_a_cell(node: Node) -> bool:
+def _why_no_max_pool(node: Node) -> str | None:
+    if len(node.outputs) > 1:
+        return "no generated kernel for the Indices output"
     windows = _windows(node, node.operands[0])
     same = node.attrs["auto_pad"].startswith("SAME")
-    return all((w.dilation == 1 and (same or max(w.begin, w.end) < w.size)) or w.begin == w.end == 0 for w in windows)
+    if all((w.dilation == 1 and (same or max(w.begin, w.end) < w.size)) or w.begin == w.end == 0 for w in windows):
+        return None
+    return "a window may hold nothing but padding"
 
 
-@lowers("MaxPool", accepts=lambda node: len(node.outputs) == 1 and _every_window_has_a_cell(node))
+@lowers("MaxPool", refuses=_why_no_max_pool)
 def _max_pool(r: Lowering, node: Node) -> View:
     if (largest := _reduced(r, node, "largest")) is not None:
         return largest
@@ -83,11 +86,6 @@ def _max_pool(r: Lowering, node: Node) -> View:
     x, windows, target = _prepare(r, node)
     slide(r, "largest", x, windows, target)
     return in_order(target, node.attrs["order"], node.output.rank)
-
-
-def _divisors(*fields: Any) -> np.ndarray:
-    axis = Sliding(*fields)
-    return axis.divisors(0, axis.count)
 
 
 @lowers("AveragePool")
@@ -100,10 +98,10 @@ def _average_pool(r: Lowering, node: Node) -> View:
     x, windows, target = _prepare(r, node)
     divisor = r.number(node.attrs["divisor_override"] or 1, x.dtype, target.dims)
     for axis, w in enumerate(windows if node.attrs["divisor_override"] is None else (), 1):
-        taps = r.table(x.dtype, [w.count], _divisors, *vars(w).values(), node.attrs["count_include_pad"])
+        taps = r.table(x.dtype, [w.count], Divisors(Sliding(**vars(w), include_pad=node.attrs["count_include_pad"])))
         along_axis = taps.restride(target.dims, [taps.strides[0] * (other == axis) for other in range(target.rank)])
         divisor = apply("multiply", divisor, load(along_axis))
-    slide(r, "sum", x, windows, target, term=apply("divide", Term("source", x.dtype), divisor))
+    slide(r, "sum", x, windows, target, expression=apply("divide", Expression("source", x.dtype), divisor))
     return in_order(target, node.attrs["order"], node.output.rank)
 
 
@@ -111,6 +109,8 @@ def _few_windows_overlap(node: Node) -> bool:
     return all(window.span <= MOST_TAPS * window.stride for window in _windows(node, node.output))
 
 
-@lowers("AveragePoolGradient", data_inputs=1, accepts=_few_windows_overlap)
+@lowers(
+    "AveragePoolGradient", data_inputs=1, refuses=unless(_few_windows_overlap, f"more than {MOST_TAPS} windows overlap")
+)
 def _average_pool_gradient(r: Lowering, node: Node) -> View:
     return _remapped(r, node, "weighted", Spreading, node.output)

@@ -4,9 +4,9 @@ from opruntime.codegen.kinds.remap.axis_maps import Folding, Unfolding
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels import geometry
-from opruntime.lowering.registry import lowers
-from opruntime.lowering.remaps import MOST_TAPS, launch_remap
-from opruntime.lowering.state import Lowering
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.launchers.remaps import MOST_TAPS, launch_remap
+from opruntime.lowering.registry import lowers, unless
 from opruntime.lowering.views import View
 
 
@@ -21,7 +21,7 @@ def _around(view: View, order: list[int], axis: int) -> tuple[Dim, Dim]:
     return dims.product(sizes[:position]), dims.product(sizes[position + 1 :])
 
 
-@lowers("Unfold", accepts=lambda node: node.operands[0].rank > 0)
+@lowers("Unfold", refuses=unless(lambda node: node.operands[0].rank > 0, "a tensor without axes"))
 def _unfold(r: Lowering, node: Node) -> View:
     x = r.view(node.operands[0])
     axis, window = _window(r, node, node.operands[0], node.output)
@@ -34,11 +34,13 @@ def _unfold(r: Lowering, node: Node) -> View:
     return target
 
 
-def _few_windows_overlap(node: Node) -> bool:
-    return node.output.rank > 0 and node.attrs["size"] <= MOST_TAPS * node.attrs["step"]
+def _why_not_folded(node: Node) -> str | None:
+    if node.output.rank == 0:
+        return "a tensor without axes"
+    return f"more than {MOST_TAPS} windows overlap" if node.attrs["size"] > MOST_TAPS * node.attrs["step"] else None
 
 
-@lowers("UnfoldBackward", data_inputs=1, accepts=_few_windows_overlap)
+@lowers("UnfoldBackward", data_inputs=1, refuses=_why_not_folded)
 def _unfold_backward(r: Lowering, node: Node) -> View:
     dy = r.view(node.operands[0])
     axis, window = _window(r, node, node.output, node.operands[0])

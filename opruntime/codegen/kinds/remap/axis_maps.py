@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opruntime.codegen.schedules import (
+    Recipe,
+)
 from opruntime.kernels.geometry import Window
 from opruntime.kernels.padding import source_cells
 from opruntime.kernels.pooling import counted_taps
@@ -171,6 +174,13 @@ class Sliding(Window, AxisMap):
         if self.include_pad is None:
             return np.ones(len(windows))
         return np.maximum(counted_taps(self, self.include_pad, windows), 1).astype(np.float64)
+
+
+class Divisors(Recipe):
+    axis: Sliding
+
+    def make(self) -> np.ndarray:
+        return self.axis.divisors(0, self.axis.count)
 
 
 class Spreading(Sliding):

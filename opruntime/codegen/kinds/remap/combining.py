@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from opruntime.codegen.formula import ARITHMETIC
+from opruntime.codegen.fusion import ARITHMETIC
 from opruntime.codegen.language import Expr
 
 Combine = Literal["copy", "sum", "mean", "weighted", "largest"]

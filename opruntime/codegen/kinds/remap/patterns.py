@@ -54,9 +54,9 @@ def _pattern(piece: Piece, lowest: int) -> Pattern:
 
 
 def _operations(pattern: Pattern, taps: int, lanes: int) -> int:
-    """A stretch is loaded from each line, and shuffled for each target vector and turn that takes from it."""
+    """A segment is loaded from each line, and shuffled for each target vector and turn that takes from it."""
     sources = np.array(pattern.sources)
     turns, targets = np.nonzero(sources != ABSENT)
-    stretches = (sources[turns, targets] // lanes).tolist()
-    shuffles = set(zip(turns.tolist(), (targets // lanes).tolist(), stretches))
-    return taps * len(set(stretches)) + len(shuffles) + pattern.length // lanes
+    segments = (sources[turns, targets] // lanes).tolist()
+    shuffles = set(zip(turns.tolist(), (targets // lanes).tolist(), segments))
+    return taps * len(set(segments)) + len(shuffles) + pattern.length // lanes

@@ -2,9 +2,13 @@
 
 import numpy as np
 
-from opruntime.codegen.kernel import Task, ceil_divide
+from opruntime.codegen.kernel import Task
+from opruntime.codegen.kinds.remap.launching import RemapCut
 from opruntime.codegen.language import Expr, Pointer
 from opruntime.codegen.machine import CACHE_LINE
+from opruntime.codegen.schedules import (
+    ceil_divide,
+)
 
 _STAGED_BYTES = 512  # gathered before they are streamed out; few, so that reading and writing overlap
 
@@ -31,8 +35,9 @@ class Writer:
         return ceil_divide(_STAGED_BYTES + longest_piece + CACHE_LINE, CACHE_LINE) * CACHE_LINE
 
     def __init__(self, k: Task, target: Pointer) -> None:
+        cut = k.cut(RemapCut)
         self.k = k
-        self.streams, self.staging = k.size("streams").differs(0), k.scratch.of(target.dtype)
+        self.streams, self.staging = cut.streams.differs(0), k.scratch.of(target.dtype)
         self.address = k.variable(k.select(self.streams, self.staging, target).address)
         self.full = k.select(self.streams, self.staging.address + _STAGED_BYTES, np.iinfo(np.int64).max)
         self.written = k.variable(target.address)

@@ -1,25 +1,32 @@
 """The remap kernel for any sizes.
 
-For one vector of a target line, it loads a stretch from each of the row's source lines and combines them, then permutes
-the lanes to where they belong. Tables say which lines, stretches and lanes, so borders, strides and channel counts need
+For one vector of a target line, it loads a segment from each of the row's source lines and combines them, then permutes
+the lanes to where they belong. Tables say which lines, segments and lanes, so borders, strides and channel counts need
 no code: see tables.py.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.kernel import Kernel, Task, ceil_divide, share_evenly
+from opruntime.codegen.arguments import Address, P, S
+from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.kinds.remap.axis_maps import AxisMap
 from opruntime.codegen.kinds.remap.combining import Combine, join
+from opruntime.codegen.kinds.remap.launching import RemapArguments, RemapCut, RemapSchedule, line_lengths
 from opruntime.codegen.kinds.remap.streaming import stream
-from opruntime.codegen.kinds.remap.tables import ABSENT, line_tables, row_tables
+from opruntime.codegen.kinds.remap.tables import ABSENT, LineTables, line_tables, row_tables
 from opruntime.codegen.language import BOOL, I32, I64, Expr, Variable
 from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.schedules import (
+    BoundCut,
+    ceil_divide,
+    own_units,
+    share_evenly,
+)
 
 _PIECE = 2048  # elements
 _STREAMED_PIECE = 512  # short enough that reading the source and streaming out the target overlap
@@ -27,13 +34,18 @@ _SHORT_LINE = 512  # elements; the processor cannot prefetch such lines when the
 _LEAD_BYTES = 2048  # how far ahead
 
 
-@dataclass(frozen=True)
-class Remap(Kernel):
-    """Arguments: `source` and `target`, both dense; their `source_line` and `target_line` in elements; and `neutral`,
-    which a target with no source gets, repeated over a source line unless a plane is one row.
+class TabledCut(RemapCut[S, P]):
+    line: LineTables[S, P]
+    leads: P
+    rows: S
+    band: S
+    piece_count: S
+    kept_offset: S
+    lines_offset: S
 
-    A unit is one piece of the line, in a band of rows.
-    """
+
+class Remap(Kernel):
+    """A unit is one piece of the line, in a band of rows."""
 
     combine: Combine
     dtype: np.dtype
@@ -42,7 +54,7 @@ class Remap(Kernel):
     whole_vectors: int = 0
     """If not 0, cells are made of runs of so many vectors, which move as one and keep their lanes."""
     reuses: bool = False
-    """Whether a stretch is combined over its lines only once, and kept for the later windows that overlap it."""
+    """Whether a segment is combined over its lines only once, and kept for the later windows that overlap it."""
 
     def lanes(self, machine: Machine) -> int:
         return machine.lanes(self.dtype) * max(self.whole_vectors, 1)
@@ -50,42 +62,45 @@ class Remap(Kernel):
     def emit(self, k: Task) -> None:
         _Emitter(k, self).emit()
 
-    def schedule(
-        self, machine: Machine, threads: int, planes: int, axes: Sequence[AxisMap], inner: int, divisor: int
-    ) -> dict[str, Any]:
-        item, last = self.dtype.itemsize, axes[-1]
-        source_line, target_line = (length * width for length, width in zip(last.lengths, last.widths(inner)))
-        tables = row_tables(axes[:-1], source_line, self.height, divisor, self.dtype)
-        rows = planes * tables["plane_rows"]
-        moved = (planes * tables["source_plane"] + rows * target_line) * item
+
+class TabledSchedule(RemapSchedule):
+    kernel: Remap
+
+    def cut(self, machine: Machine, threads: int) -> BoundCut:
+        kernel, height, item = self.kernel, self.kernel.height, self.kernel.dtype.itemsize
+        source_line, target_line = line_lengths(self.axes[-1], self.inner)
+        row = row_tables(self.axes[:-1], source_line, height, self.divisor, kernel.dtype)
+        rows = self.planes * row.plane_rows
+        moved = (self.planes * row.source_plane + rows * target_line) * item
         streams = moved > machine.level3_bytes
-        piece = _STREAMED_PIECE if streams and not self.reuses else _PIECE
-        tables |= line_tables(last, inner, self.lanes(machine), piece, self.dtype)
-        _, lengths, shifts, _ = tables["pieces"].T
+        piece = _STREAMED_PIECE if streams and not kernel.reuses else _PIECE
+        line = line_tables(self.axes[-1], self.inner, kernel.lanes(machine), piece, kernel.dtype)
+        _, lengths, shifts, _ = line.pieces.T
         # A band of uncut lines is one run of memory, and is made a whole number of cache lines.
-        band = math.lcm(self.height, CACHE_LINE // math.gcd(CACHE_LINE, target_line * item) if len(lengths) == 1 else 1)
+        band = math.lcm(height, CACHE_LINE // math.gcd(CACHE_LINE, target_line * item) if len(lengths) == 1 else 1)
         units = ceil_divide(rows, band) * len(lengths)
         staging_bytes = ceil_divide((band + 1) * int(lengths.max()) * item, CACHE_LINE) * CACHE_LINE
-        kept_bytes = self.reuses * tables["slot_count"] * self.height * self.lanes(machine) * item
-        source_block = tables["source_plane"] * self.height // tables["plane_rows"]
-        return {
-            **tables,
-            **share_evenly(machine, threads, units, moved / units / 16 + band * 10),
-            "scratch": staging_bytes + kept_bytes + int(np.diff(tables["tap_ends"]).max()) * self.height * 8,
-            "kept_offset": staging_bytes,
-            "lines_offset": staging_bytes + kept_bytes,
-            "rows": rows,
-            "band": band,
-            "piece_count": len(lengths),
-            "leads": self._leads(shifts, source_block) * (streams or source_line <= _SHORT_LINE),
-            "streams": int(streams),
-        }
+        kept_bytes = kernel.reuses * line.place_count * height * kernel.lanes(machine) * item
+        scratch = staging_bytes + kept_bytes + int(np.diff(row.tap_ends).max()) * height * 8
+        source_block = row.source_plane * height // row.plane_rows
+        return TabledCut(
+            **vars(share_evenly(threads, units, moved / units / 16 + band * 10, scratch)),
+            row=row,
+            streams=int(streams),
+            line=line,
+            leads=self._leads(shifts, source_block) * (streams or source_line <= _SHORT_LINE),
+            rows=rows,
+            band=band,
+            piece_count=len(lengths),
+            kept_offset=staging_bytes,
+            lines_offset=staging_bytes + kept_bytes,
+        )
 
     def _leads(self, shifts: np.ndarray, source_block: int) -> np.ndarray:
         """For each piece, the distance from what it reads to what a later piece, perhaps of a later block, will."""
         pieces = len(shifts)
-        run = source_block if pieces == 1 else source_block // (pieces * self.height)
-        steps = ceil_divide(_LEAD_BYTES, max(run, 1) * self.dtype.itemsize)
+        run = source_block if pieces == 1 else source_block // (pieces * self.kernel.height)
+        steps = ceil_divide(_LEAD_BYTES, max(run, 1) * self.kernel.dtype.itemsize)
         blocks, later = np.divmod(np.arange(pieces) + steps, pieces)
         return blocks * source_block + shifts[later] - shifts
 
@@ -93,7 +108,7 @@ class Remap(Kernel):
 def choose_remap(
     machine: Machine, combine: Combine, dtype: np.dtype, axes: Sequence[AxisMap], inner: Any, rows: int, line: int
 ) -> Remap:
-    """A block fills half of the registers: a total and a stretch for each vector of each of its rows.
+    """A block fills half of the registers: a total and a segment for each vector of each of its rows.
 
     The number of `rows` and the length of a source `line` are guesses, on which only the speed depends.
     """
@@ -110,26 +125,27 @@ def choose_remap(
 
 class _Emitter:
     def __init__(self, k: Task, kernel: Remap) -> None:
+        self.args, self.cut = k.arguments(RemapArguments), k.cut(TabledCut)
         self.k, self.combine, self.dtype, self.height = k, kernel.combine, kernel.dtype, kernel.height
         self.lanes, self.permutes = kernel.lanes(k.machine), not kernel.whole_vectors
         self.reuses = kernel.reuses
-        self.neutral = k.pointer("neutral", self.dtype).load().splat(self.lanes)
+        self.neutral = self.args.neutral.of(self.dtype).load().splat(self.lanes)
         self.staging = k.scratch.of(self.dtype)
-        self.lines = (k.scratch + k.size("lines_offset")).of(I64)
+        self.lines = (k.scratch + self.cut.lines_offset).of(I64)
         """[tap, row]: the address of each source line of the current block."""
         self.places = k.array(self.height, I64)
         """The address at which each of its rows is stored."""
 
     def emit(self) -> None:
-        k, line, item = self.k, self.k.size("target_line"), self.dtype.itemsize
-        streams, pieces = k.size("streams").differs(0), k.size("piece_count")
-        with k.walk(*k.share(k.size("units"), k.size("block")), [k.index(0), pieces]) as (_, (band, piece)):
+        k, line, item = self.k, self.args.target_line, self.dtype.itemsize
+        streams, pieces = self.cut.streams.differs(0), self.cut.piece_count
+        with k.walk(*own_units(k), [k.index(0), pieces]) as (_, (band, piece)):
             start, length, _, _ = self._piece(piece)
-            first, last = k.share(k.size("rows"), k.size("band"), band)
-            target = k.pointer("target", self.dtype) + (first * line + start)
+            first, last = k.share(self.cut.rows, self.cut.band, band)
+            target = self.args.target.of(self.dtype) + (first * line + start)
             place, pitch = k.select(streams, self.staging, target), k.select(streams, length, line)
             offsets = k.vector(range(self.height), I64) * (pitch * item)
-            spare = self.staging + k.size("band") * length  # for the rows of a last block that do not exist
+            spare = self.staging + self.cut.band * length  # for the rows of a last block that do not exist
             with k.loop(first, last, self.height) as row:
                 exists = k.vector(range(self.height), I64) < last - row
                 self.places.store(k.select(exists, (place + (row - first) * pitch).address + offsets, spare.address))
@@ -143,30 +159,30 @@ class _Emitter:
             k.fence()
 
     def _piece(self, piece: Expr) -> list[Expr]:
-        return [self.k.pointer("pieces", I64)[piece * 4 + column] for column in range(4)]
+        return [self.cut.line.pieces.of(I64)[piece * 4 + column] for column in range(4)]
 
-    def _range(self, name: str, index: Expr) -> tuple[Expr, Expr]:
-        ends = self.k.pointer(name, I64) + index
+    def _range(self, table: Address, index: Expr) -> tuple[Expr, Expr]:
+        ends = table.of(I64) + index
         return ends[0], ends[1]
 
     def _block(self, row: Expr, exists: Expr, piece: Expr) -> None:
         k, lanes = self.k, self.lanes
-        (_, length, shift, first_vector), lead = self._piece(piece), k.pointer("leads", I64)[piece]
-        plane, row_in_plane = k.unravel(row, [0, k.size("plane_rows")])
-        taps = self._range("tap_ends", row_in_plane)
+        (_, length, shift, first_vector), lead = self._piece(piece), self.cut.leads.of(I64)[piece]
+        plane, row_in_plane = k.unravel(row, [0, self.cut.row.plane_rows])
+        taps = self._range(self.cut.row.tap_ends, row_in_plane)
         self._list_lines(plane, exists, *taps)
         following = k.variable(first_vector)
-        with k.loop(0, length, k.size("advance")) as column:  # idle lanes are stored too, and then overwritten
+        with k.loop(0, length, self.cut.line.advance) as column:  # idle lanes are stored too, and then overwritten
             vector = following.value
             following.value += 1
             totals = [k.variable(self.neutral) for _ in range(self.height)]
-            with k.loop(*self._range("load_ends", vector)) as load:
-                read = functools.partial(self._across_lines, k.pointer("loads", I64)[load] + shift, lead, *taps)
+            with k.loop(*self._range(self.cut.line.load_ends, vector)) as load:
+                read = functools.partial(self._across_lines, self.cut.line.loads.of(I64)[load] + shift, lead, *taps)
                 self._route(load, self._read_once(load, read) if self.reuses else read(), totals)
             results = [total.value for total in totals]
             if self.combine == "mean":
-                along = (k.pointer("divisors", self.dtype) + vector * lanes).load(lanes)
-                across = k.pointer("row_divisors", self.dtype) + row_in_plane * self.height
+                along = (self.cut.line.divisors.of(self.dtype) + vector * lanes).load(lanes)
+                across = self.cut.row.row_divisors.of(self.dtype) + row_in_plane * self.height
                 results = [result / (along * across[i]) for i, result in enumerate(results)]
 
             def store(mask: Expr | None) -> None:
@@ -183,11 +199,11 @@ class _Emitter:
 
     def _list_lines(self, plane: Expr, exists: Expr, first_tap: Expr, last_tap: Expr) -> None:
         k = self.k
-        start = k.pointer("source", self.dtype) + plane * k.size("source_plane")
+        start = self.args.source.of(self.dtype) + plane * self.cut.row.source_plane
         with k.loop(first_tap, last_tap) as tap:
-            offsets = (k.pointer("taps", I64) + tap * self.height).load(self.height)
+            offsets = (self.cut.row.taps.of(I64) + tap * self.height).load(self.height)
             addresses = start.address + k.select(exists, offsets, 0) * self.dtype.itemsize
-            addresses = k.select(offsets.equals(ABSENT), k.pointer("neutral", self.dtype).address, addresses)
+            addresses = k.select(offsets.equals(ABSENT), self.args.neutral.of(self.dtype).address, addresses)
             (self.lines + (tap - first_tap) * self.height).store(addresses)
 
     def _across_lines(self, offset: Expr, lead: Expr, first_tap: Expr, last_tap: Expr) -> list[Expr]:
@@ -199,7 +215,9 @@ class _Emitter:
             line = k.at(self.lines[(tap - first_tap) * self.height + row], self.dtype)
             for part in range(0, self.lanes, CACHE_LINE // item):
                 (line + ahead + part).prefetch()
-            return (line + offset).load(self.lanes, mask), k.pointer("tap_weights", self.dtype)[tap * self.height + row]
+            return (line + offset).load(self.lanes, mask), self.cut.row.tap_weights.of(self.dtype)[
+                tap * self.height + row
+            ]
 
         def combine(mask: Expr | None) -> None:
             for row, total in enumerate(totals):
@@ -210,30 +228,32 @@ class _Emitter:
                     for row, total in enumerate(totals):
                         total.value = join(self.combine, total.value, *read(tap, row, mask))
 
-        self._masked_if_short(k.size("source_line") - offset, combine)
+        self._masked_if_short(self.args.source_line - offset, combine)
         return [total.value for total in totals]
 
     def _read_once(self, load: Expr, read: Callable[[], list[Expr]]) -> list[Expr]:
         k = self.k
-        kept = (k.scratch + k.size("kept_offset")).of(self.dtype)
-        places = [kept + (k.pointer("slots", I64)[load] * self.height + row) * self.lanes for row in range(self.height)]
-        with k.when(k.pointer("is_new", BOOL)[load]):
-            for place, stretch in zip(places, read()):
-                place.store(stretch)
+        kept = (k.scratch + self.cut.kept_offset).of(self.dtype)
+        places = [
+            kept + (self.cut.line.places.of(I64)[load] * self.height + row) * self.lanes for row in range(self.height)
+        ]
+        with k.when(self.cut.line.is_new.of(BOOL)[load]):
+            for place, segment in zip(places, read()):
+                place.store(segment)
         return [place.load(self.lanes) for place in places]
 
-    def _route(self, load: Expr, stretches: list[Expr], totals: list[Variable]) -> None:
-        """Join each row's stretch to its total, in the lanes that read it."""
-        k, words, all_weights = self.k, self.k.machine.lanes(I32), self.k.pointer("pick_weights", self.dtype)
+    def _route(self, load: Expr, segments: list[Expr], totals: list[Variable]) -> None:
+        """Join each row's segment to its total, in the lanes that read it."""
+        k, words, all_weights = self.k, self.k.machine.lanes(I32), self.cut.line.pick_weights.of(self.dtype)
         if not self.permutes:
-            for stretch, total in zip(stretches, totals):
-                total.value = join(self.combine, total.value, stretch, all_weights[load * self.lanes])
+            for segment, total in zip(segments, totals):
+                total.value = join(self.combine, total.value, segment, all_weights[load * self.lanes])
             return
-        with k.loop(*self._range("pick_ends", load)) as pick:
-            picks = (k.pointer("picks", np.dtype(np.int8)) + pick * words).load(words).to(I32)
+        with k.loop(*self._range(self.cut.line.pick_ends, load)) as pick:
+            picks = (self.cut.line.picks.of(np.dtype(np.int8)) + pick * words).load(words).to(I32)
             present = picks.reinterpret(I32 if self.dtype.itemsize == 4 else I64) >= 0
             weights = (all_weights + pick * self.lanes).load(self.lanes)
-            for stretch, total in zip(stretches, totals):
+            for segment, total in zip(segments, totals):
                 total.value = k.select(
-                    present, join(self.combine, total.value, stretch.permute(picks), weights), total.value
+                    present, join(self.combine, total.value, segment.permute(picks), weights), total.value
                 )

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opruntime.codegen.arguments import Arguments, P, S
 from opruntime.codegen.kinds.remap.axis_maps import AxisMap, Links
 from opruntime.kernels import memory
 
@@ -25,13 +26,44 @@ class Piece(NamedTuple):
     divisors: np.ndarray
 
 
+class RowTables(Arguments[S, P]):
+    """Block r has the taps from `tap_ends[r]` to `tap_ends[r + 1]`. A tap is an offset, or ABSENT, for each row."""
+
+    plane_rows: S
+    source_plane: S
+    tap_ends: P
+    taps: P
+    tap_weights: P
+    row_divisors: P
+
+
+class VectorTables(Arguments[S, P]):
+    """Vector v has the loads from `load_ends[v]` to `load_ends[v + 1]`, and load l likewise its `pick_ends`. A pick
+    names, for each 32-bit word of the target, the word of the load that goes there, or ABSENT.
+    """
+
+    load_ends: P
+    loads: P
+    pick_ends: P
+    picks: P
+    pick_weights: P
+
+
+class LineTables(VectorTables[S, P]):
+    pieces: P
+    """Each is (first target, length, shift of the sources, first vector)."""
+    advance: S
+    divisors: P
+    places: P
+    is_new: P
+    """Within a piece, equal loads are kept in one place, which the first of them fills."""
+    place_count: S
+
+
 def row_tables(
     axes: Sequence[AxisMap], line: int, height: int, divisor: int, dtype: np.dtype, least_taps: int = 1
-) -> dict[str, Any]:
-    """The source lines of a block of `height` rows, for each row that a block may start at. It may cross planes.
-
-    Block r has the taps from `tap_ends[r]` to `tap_ends[r + 1]`. A tap is an offset, or ABSENT, for each of its rows.
-    """
+) -> RowTables[int, np.ndarray]:
+    """The source lines of a block of `height` rows, for each row that a block may start at. It may cross planes."""
     targets, sources, weights = np.zeros(1, np.int64), np.zeros(1, np.int64), np.array([1 / divisor])
     divisors, plane = np.array([float(divisor)]), line
     for axis in reversed(axes):
@@ -48,28 +80,28 @@ def row_tables(
     places = tap_ends[blocks] + earlier_equals(targets)[:, None], np.arange(height)
     taps, tap_weights = np.full((tap_ends[-1], height), ABSENT, np.int64), np.zeros((tap_ends[-1], height), dtype)
     taps[places], tap_weights[places] = sources[:, None] - planes_back * plane, weights[:, None]
-    return {
-        "plane_rows": rows,
-        "source_plane": plane,
-        "tap_ends": tap_ends,
-        "taps": taps,
-        "tap_weights": tap_weights,
-        "row_divisors": divisors[members].astype(dtype),
-    }
+    return RowTables(
+        plane_rows=rows,
+        source_plane=plane,
+        tap_ends=tap_ends,
+        taps=taps,
+        tap_weights=tap_weights,
+        row_divisors=divisors[members].astype(dtype),
+    )
 
 
-def row_runs(tables: dict[str, Any], taps: int) -> np.ndarray:
+def row_runs(tables: RowTables[int, np.ndarray], taps: int) -> np.ndarray:
     """For each row of a plane, as (length, step): the rows from it on that differ only by a step in the source.
 
     `tables` are those for blocks of one row, which has at least `taps` lines.
     """
-    rows, ends = tables["plane_rows"], tables["tap_ends"]
+    rows, ends = tables.plane_rows, tables.tap_ends
     places = ends[:-1, None] + np.arange(taps)
-    offsets = tables["taps"][places, 0]
+    offsets = tables.taps[places, 0]
     is_plain = (np.diff(ends) == taps) & (offsets != ABSENT).all(axis=1)
     if rows == 1:  # the only run that crosses planes
-        return np.array([np.iinfo(np.int32).max if is_plain[0] else 1, tables["source_plane"]], np.int64)
-    steps, factors = np.diff(offsets, axis=0), np.hstack([tables["tap_weights"][places, 0], tables["row_divisors"]])
+        return np.array([np.iinfo(np.int32).max if is_plain[0] else 1, tables.source_plane], np.int64)
+    steps, factors = np.diff(offsets, axis=0), np.hstack([tables.tap_weights[places, 0], tables.row_divisors])
     is_even = (steps == steps[:, :1]).all(axis=1) & (factors[:-1] == factors[1:]).all(axis=1)
     goes_on, step = np.append(is_plain[:-1] & is_plain[1:] & is_even, False), np.append(steps[:, 0], 0)
     # A run ends with the row after the last of its equal steps.
@@ -79,8 +111,8 @@ def row_runs(tables: dict[str, Any], taps: int) -> np.ndarray:
     return np.stack([lengths, step], axis=1, dtype=np.int64)
 
 
-def line_tables(axis: AxisMap, inner: int, lanes: int, piece: int, dtype: np.dtype) -> dict[str, Any]:
-    """The line as `pieces` of about `piece` elements: (first target, length, shift of the sources, first vector).
+def line_tables(axis: AxisMap, inner: int, lanes: int, piece: int, dtype: np.dtype) -> LineTables[int, np.ndarray]:
+    """The line as `pieces` of about `piece` elements.
 
     Pieces that differ only by their shift share their vectors. A vector holds `advance` targets: where windows
     overlap within a vector, leaving its last lanes idle can spare the extra load that only they would need.
@@ -90,15 +122,17 @@ def line_tables(axis: AxisMap, inner: int, lanes: int, piece: int, dtype: np.dty
     return min(options, key=_cost)
 
 
-def _cost(tables: dict[str, Any]) -> int:
+def _cost(tables: LineTables[int, np.ndarray]) -> int:
     """About how long a line takes, in picks."""
-    _, lengths, _, first = tables["pieces"].T
-    vectors = -(-lengths // tables["advance"])
-    loads = tables["load_ends"][np.stack([first, first + vectors])]
-    return 2 * vectors.sum() + np.diff(3 * loads + tables["pick_ends"][loads], axis=0).sum()
+    _, lengths, _, first = tables.pieces.T
+    vectors = -(-lengths // tables.advance)
+    loads = tables.load_ends[np.stack([first, first + vectors])]
+    return 2 * vectors.sum() + np.diff(3 * loads + tables.pick_ends[loads], axis=0).sum()
 
 
-def _line_tables(axis: AxisMap, inner: int, lanes: int, advance: int, piece: int, dtype: np.dtype) -> dict[str, Any]:
+def _line_tables(
+    axis: AxisMap, inner: int, lanes: int, advance: int, piece: int, dtype: np.dtype
+) -> LineTables[int, np.ndarray]:
     pieces, kinds = cut_line(axis, inner, advance, piece)
     links, divisors, first_vectors = [], [], [0]
     for kind in kinds:
@@ -110,13 +144,16 @@ def _line_tables(axis: AxisMap, inner: int, lanes: int, advance: int, piece: int
         first_vectors.append(first_vectors[-1] + vectors)
     pieces[:, -1] = np.array(first_vectors)[pieces[:, -1]]
     tables = _vector_tables(Links(*map(np.concatenate, zip(*links))), first_vectors[-1], lanes, dtype)
-    return {
-        "pieces": pieces,
-        "advance": advance,
-        "divisors": _aligned(np.concatenate(divisors), dtype),
-        **tables,
-        **_shared_loads(tables["loads"], tables["load_ends"][first_vectors]),
-    }
+    kept, is_new = _shared_loads(tables.loads, tables.load_ends[first_vectors])
+    return LineTables(
+        pieces=pieces,
+        advance=advance,
+        divisors=_aligned(np.concatenate(divisors), dtype),
+        places=kept,
+        is_new=is_new,
+        place_count=int(kept.max(initial=0)) + 1,
+        **vars(tables),
+    )
 
 
 def cut_line(axis: AxisMap, inner: int, lanes: int, piece: int) -> tuple[np.ndarray, Iterator[Piece]]:
@@ -180,12 +217,8 @@ def _cut_cell(axis: AxisMap, inner: int, longest: int) -> tuple[np.ndarray, np.n
     return bounds, np.array(kinds), np.array(shifts), [np.frombuffer(key, np.int64) for key in kind_of]
 
 
-def _vector_tables(links: Links, vectors: int, lanes: int, dtype: np.dtype) -> dict[str, Any]:
-    """Cover each target vector's sources with the fewest *loads*, and route each load's lanes with the fewest *picks*.
-
-    Vector v has the loads from `load_ends[v]` to `load_ends[v + 1]`, and load l likewise its `pick_ends`. A pick names,
-    for each 32-bit word of the target, the word of the load that goes there, or ABSENT.
-    """
+def _vector_tables(links: Links, vectors: int, lanes: int, dtype: np.dtype) -> VectorTables[int, np.ndarray]:
+    """Cover each target vector's sources with the fewest *loads*, and route their lanes with the fewest *picks*."""
     vector, lane = np.divmod(links.targets, lanes)
     # Offsets are spread out so that one sort, and one search, serve all the vectors.
     keys = vector * (links.sources.max(initial=0) - links.sources.min(initial=0) + lanes) + links.sources
@@ -206,22 +239,21 @@ def _vector_tables(links: Links, vectors: int, lanes: int, dtype: np.dtype) -> d
     places = pick_ends[load] + turn, lane
     picks[places] = (sources - sources[firsts][load])[:, None] * words + np.arange(words)
     pick_weights[places] = weights
-    return {
-        "load_ends": _ends(np.bincount(vector[firsts], minlength=vectors)),
-        "loads": sources[firsts].astype(np.int64),
-        "pick_ends": pick_ends,
-        "picks": picks,
-        "pick_weights": _aligned(pick_weights.ravel(), dtype),
-    }
+    return VectorTables(
+        load_ends=_ends(np.bincount(vector[firsts], minlength=vectors)),
+        loads=sources[firsts].astype(np.int64),
+        pick_ends=pick_ends,
+        picks=picks,
+        pick_weights=_aligned(pick_weights.ravel(), dtype),
+    )
 
 
-def _shared_loads(loads: np.ndarray, piece_ends: np.ndarray) -> dict[str, Any]:
-    """Within a piece, equal loads have one slot, which the first of them fills."""
-    slots, is_new = np.zeros(len(loads), np.int64), np.zeros(len(loads), bool)
+def _shared_loads(loads: np.ndarray, piece_ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    places, is_new = np.zeros(len(loads), np.int64), np.zeros(len(loads), bool)
     for start, stop in itertools.pairwise(piece_ends):
-        _, firsts, slots[start:stop] = np.unique(loads[start:stop], return_index=True, return_inverse=True)
+        _, firsts, places[start:stop] = np.unique(loads[start:stop], return_index=True, return_inverse=True)
         is_new[start + firsts] = True
-    return {"slots": slots, "is_new": is_new, "slot_count": int(slots.max(initial=0)) + 1}
+    return places, is_new
 
 
 def _ends(counts: np.ndarray) -> np.ndarray:

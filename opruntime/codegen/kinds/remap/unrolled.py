@@ -7,19 +7,25 @@ source is read, and the target written, from front to back.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime.codegen.kernel import Kernel, Task, ceil_divide, share_evenly
-from opruntime.codegen.kinds.remap.axis_maps import AxisMap
+from opruntime.codegen.arguments import P, S
+from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.kinds.remap.combining import Combine, join
+from opruntime.codegen.kinds.remap.launching import RemapArguments, RemapCut, RemapSchedule, line_lengths
 from opruntime.codegen.kinds.remap.patterns import Pattern
 from opruntime.codegen.kinds.remap.streaming import Writer
 from opruntime.codegen.kinds.remap.tables import ABSENT, row_runs, row_tables
 from opruntime.codegen.language import I64, Expr, Pointer
 from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.schedules import (
+    BoundCut,
+    ceil_divide,
+    own_units,
+    share_evenly,
+)
 
 _LEAD_BYTES = 4096  # how far ahead the source is prefetched
 
@@ -32,9 +38,19 @@ class _Line(NamedTuple):
         return _Line(self.start + offset, self.weight)
 
 
-@dataclass(frozen=True)
+class UnrolledArguments(RemapArguments[S, P]):
+    pieces: P
+    """As `line_patterns` gives them."""
+    piece_count: S
+
+
+class UnrolledCut(RemapCut[S, P]):
+    runs: P
+    merged_offset: S
+
+
 class UnrolledRemap(Kernel):
-    """Arguments: Remap's, and the `pieces` and `piece_count` that `line_patterns` gives. A unit is a row."""
+    """A unit is a row."""
 
     combine: Combine
     dtype: np.dtype
@@ -45,14 +61,15 @@ class UnrolledRemap(Kernel):
     """Whether a line is more than one piece."""
 
     def emit(self, k: Task) -> None:
-        first, last = k.share(k.size("units"), k.size("block"))
-        writer = Writer(k, k.pointer("target", self.dtype) + first * k.size("target_line"))
-        rows, left = k.size("plane_rows"), k.variable(last - first)
+        args, cut = k.arguments(UnrolledArguments), k.cut(UnrolledCut)
+        first, last = own_units(k)
+        writer = Writer(k, args.target.of(self.dtype) + first * args.target_line)
+        rows, left = cut.row.plane_rows, k.variable(last - first)
         plane, row = map(k.variable, k.unravel(first, [0, rows]))
         with k.repeat(lambda: left.value > 0):
             lines = self._lines(k, plane.value, row.value)
-            row_divisor = k.pointer("row_divisors", self.dtype)[row.value]
-            length, step = (k.pointer("runs", I64)[2 * row.value + column] for column in (0, 1))
+            row_divisor = cut.row.row_divisors.of(self.dtype)[row.value]
+            length, step = (cut.runs.of(I64)[2 * row.value + column] for column in (0, 1))
             length = k.at_most(length, left.value)
             with k.loop(0, length) as member:
                 self._write_row(k, [line.shifted(member * step) for line in lines], row_divisor, writer)
@@ -63,8 +80,9 @@ class UnrolledRemap(Kernel):
         writer.finish()
 
     def _write_row(self, k: Task, lines: Sequence[_Line], row_divisor: Expr, writer: Writer) -> None:
-        pieces = k.pointer("pieces", I64)
-        with k.loop(0, k.size("piece_count") if self.is_cut else 1) as piece:
+        args = k.arguments(UnrolledArguments)
+        pieces = args.pieces.of(I64)
+        with k.loop(0, args.piece_count if self.is_cut else 1) as piece:
             shifted = [line.shifted(pieces[2 * piece]) for line in lines]
 
             def write(pattern: Pattern) -> None:
@@ -75,17 +93,18 @@ class UnrolledRemap(Kernel):
             writer.flush_if_full()
 
     def _lines(self, k: Task, plane: Expr, row: Expr) -> list[_Line]:
-        source = k.pointer("source", self.dtype) + plane * k.size("source_plane")
-        first, stop = (k.pointer("tap_ends", I64)[row + end] for end in (0, 1))
+        args, cut = k.arguments(UnrolledArguments), k.cut(UnrolledCut)
+        source = args.source.of(self.dtype) + plane * cut.row.source_plane
+        first, stop = (cut.row.tap_ends.of(I64)[row + end] for end in (0, 1))
 
         def line(tap: Expr) -> _Line:
-            offset = k.pointer("taps", I64)[tap]
-            start = k.select(offset.equals(ABSENT), k.pointer("neutral", self.dtype), source + offset)
-            return _Line(start, k.pointer("tap_weights", self.dtype)[tap])
+            offset = cut.row.taps.of(I64)[tap]
+            start = k.select(offset.equals(ABSENT), args.neutral.of(self.dtype), source + offset)
+            return _Line(start, cut.row.tap_weights.of(self.dtype)[tap])
 
         *lines, last = (line(first + tap) for tap in range(self.taps))
         address, weight = k.variable(last.start.address), k.variable(last.weight)
-        merged, lanes = (k.scratch + k.size("merged_offset")).of(self.dtype), k.machine.lanes(self.dtype)
+        merged, lanes = (k.scratch + cut.merged_offset).of(self.dtype), k.machine.lanes(self.dtype)
 
         def merge(tap: Expr) -> None:
             pair = [_Line(k.at(address.value, self.dtype), weight.value), line(tap)]
@@ -93,31 +112,33 @@ class UnrolledRemap(Kernel):
             def vector(at: Expr, mask: Expr | None) -> None:
                 (merged + at).store(_across(self.combine, pair, at, lanes, mask), mask)
 
-            k.vectors(0, k.size("source_line"), lanes, vector)
+            k.vectors(0, args.source_line, lanes, vector)
             address.value, weight.value = merged.address, 1
 
         with k.loop(first + self.taps, stop) as surplus:
             merge(surplus)
         return [*lines, _Line(k.at(address.value, self.dtype), weight.value)]
 
-    def schedule(
-        self, machine: Machine, threads: int, planes: int, axes: Sequence[AxisMap], inner: int, divisor: int
-    ) -> dict[str, Any]:
-        item, last = self.dtype.itemsize, axes[-1]
-        source_line, target_line = (length * width for length, width in zip(last.lengths, last.widths(inner)))
-        tables = row_tables(axes[:-1], source_line, 1, divisor, self.dtype, self.taps)
-        rows = planes * tables["plane_rows"]
-        moved = (planes * tables["source_plane"] + rows * target_line) * item
-        staging_bytes = Writer.scratch_bytes(max(pattern.length for pattern in self.patterns) * item)
-        has_surplus = np.diff(tables["tap_ends"]).max() > self.taps
-        return {
-            **tables,
-            **share_evenly(machine, threads, rows, moved / rows / 16 + 10),
-            "scratch": staging_bytes + int(has_surplus) * source_line * item,
-            "runs": row_runs(tables, self.taps),
-            "merged_offset": staging_bytes,
-            "streams": int(moved > machine.level3_bytes),
-        }
+
+class UnrolledSchedule(RemapSchedule):
+    kernel: UnrolledRemap
+
+    def cut(self, machine: Machine, threads: int) -> BoundCut:
+        kernel, item = self.kernel, self.kernel.dtype.itemsize
+        source_line, target_line = line_lengths(self.axes[-1], self.inner)
+        row = row_tables(self.axes[:-1], source_line, 1, self.divisor, kernel.dtype, kernel.taps)
+        rows = self.planes * row.plane_rows
+        moved = (self.planes * row.source_plane + rows * target_line) * item
+        staging_bytes = Writer.scratch_bytes(max(pattern.length for pattern in kernel.patterns) * item)
+        has_surplus = np.diff(row.tap_ends).max() > kernel.taps
+        scratch = staging_bytes + int(has_surplus) * source_line * item
+        return UnrolledCut(
+            **vars(share_evenly(threads, rows, moved / rows / 16 + 10, scratch)),
+            row=row,
+            streams=int(moved > machine.level3_bytes),
+            runs=row_runs(row, kernel.taps),
+            merged_offset=staging_bytes,
+        )
 
 
 def _across(combine: Combine, lines: Sequence[_Line], offset: Expr | int, lanes: int, mask: Expr | None) -> Expr:
@@ -139,7 +160,7 @@ class _PieceEmitter:
         self.combine, self.pattern, self.lines, self.row_divisor = combine, pattern, lines, row_divisor
         self.lanes = self.k.machine.lanes(self.dtype)
         self.span = 1 + max(map(max, pattern.sources))
-        self.stretches: dict[int, Expr] = {}
+        self.segments: dict[int, Expr] = {}
         self.prefetched: set[int] = set()
 
     def emit(self, place: Pointer) -> None:
@@ -161,8 +182,9 @@ class _PieceEmitter:
             (place + at).store(total, self._mask(pattern.length))
 
     def _neutral(self) -> Expr:
+        args = self.k.arguments(UnrolledArguments)
         with self.k.at_entry():
-            return self.k.pointer("neutral", self.dtype).load().splat(self.lanes)
+            return args.neutral.of(self.dtype).load().splat(self.lanes)
 
     def _moved_back(self, start: int, length: int) -> int:
         return max(min(start, length - self.lanes), 0)
@@ -177,20 +199,20 @@ class _PieceEmitter:
         """These sources in these lanes, and the neutral value in the rest."""
         lanes = self.lanes
         if len(self.lines) == 1 and sources[0] != ABSENT and sources == list(range(sources[0], sources[0] + lanes)):
-            return self._stretch(sources[0])
+            return self._segment(sources[0])
         vector = self._neutral()
-        for stretch in sorted({source // lanes for source in sources if source != ABSENT}):
-            start = self._moved_back(stretch * lanes, self.span)
-            picks = [lanes + at - start if at // lanes == stretch else lane for lane, at in enumerate(sources)]
-            vector = vector.shuffle(picks, self._stretch(start))
+        for segment in sorted({source // lanes for source in sources if source != ABSENT}):
+            start = self._moved_back(segment * lanes, self.span)
+            picks = [lanes + at - start if at // lanes == segment else lane for lane, at in enumerate(sources)]
+            vector = vector.shuffle(picks, self._segment(start))
         return vector
 
-    def _stretch(self, start: int) -> Expr:
-        if start not in self.stretches:
-            self.stretches[start] = _across(self.combine, self.lines, start, self.lanes, self._mask(self.span))
+    def _segment(self, start: int) -> Expr:
+        if start not in self.segments:
+            self.segments[start] = _across(self.combine, self.lines, start, self.lanes, self._mask(self.span))
             item = self.dtype.itemsize
             if (cache_line := ceil_divide(start * item, CACHE_LINE)) not in self.prefetched:
                 self.prefetched.add(cache_line)
                 for line in self.lines:
                     (line.start + (cache_line * CACHE_LINE + _LEAD_BYTES) // item).prefetch()
-        return self.stretches[start]
+        return self.segments[start]

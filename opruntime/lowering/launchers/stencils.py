@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opruntime.codegen.kinds.stencil import WIDEST_UNROLLED, Stencil
+from opruntime.codegen.kinds.stencil import WIDEST_UNROLLED, Stencil, StencilArguments, StencilSchedule
 from opruntime.ir import dims
 from opruntime.kernels.geometry import Window
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.steps import FormulaStep, Launch
-from opruntime.lowering.terms import Term, write_formula
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.drafts import FusedDraft
+from opruntime.lowering.expressions import Expression, write_fusion
+from opruntime.lowering.launch import Launch
 from opruntime.lowering.views import View
 
 
@@ -32,34 +33,43 @@ def slide(
     windows: Sequence[Window],
     target: View,
     weights: View | None = None,
-    term: Term | None = None,
+    expression: Expression | None = None,
 ) -> None:
     """Combine each window of x. It and the target are (batch, spatial..., channels); weights, (taps..., channels)."""
     x, channels, last = r.contiguous_last(x), x.dims[-1], windows[-1]
     r.require_same(x.dims, [target.dims[0], *(window.length for window in windows), target.dims[-1]])
-    arguments: dict[str, Any] = {
-        "x": x,
-        "x_strides": x.strides,
-        "channels": channels,
-        "neutral": r.filled(float("-inf") if combine == "largest" else 0, x.dtype, channels),
-        "counts": target.dims[1:-1],
-        "window": [window.size for window in windows],
-        **{f"{name}s": [getattr(w, name) for w in windows] for name in ("stride", "dilation", "begin", "length")},
-    }
+    neutral = r.filled(float("-inf") if combine == "largest" else 0, x.dtype, channels)
     if weights is not None:
-        r.require_same(weights.dims, [*arguments["window"], channels])
-        arguments["weights"] = r.dense(weights)
+        r.require_same(weights.dims, [*(window.size for window in windows), channels])
+        weights = r.dense(weights)
     unrolled = (last.size, last.stride, last.dilation) if dims.at_least(WIDEST_UNROLLED, last.size) else None
     window_rows = dims.product(window.size for window in windows[:-1])
 
-    def build(step: FormulaStep) -> Launch:
-        formula, bound = write_formula(step.stores, range(target.rank))
+    def build(draft: FusedDraft) -> Launch:
+        fusion, bound = write_fusion(draft.stores, range(target.rank))
         kernel = Stencil(
-            combine, x.dtype, formula, len(windows), unrolled if isinstance(last.size, int) else None
+            combine, x.dtype, fusion, len(windows), unrolled if isinstance(last.size, int) else None
         ).shared()
-        sizes = (dims.product(target.dims[:-2]), target.dims[-2], channels, window_rows, last.stride, last.span)
+        arguments = StencilArguments(
+            fusion=bound,
+            x=x,
+            windows=windows,
+            counts=target.dims[1:-1],
+            channels=channels,
+            neutral=neutral,
+            weights=weights,
+        )
+        schedule = StencilSchedule(
+            kernel=kernel,
+            rows=dims.product(target.dims[:-2]),
+            count=target.dims[-2],
+            channels=channels,
+            window_rows=window_rows,
+            stride=last.stride,
+            span=last.span,
+        )
         flops = target.size * window_rows * last.size * (1 if weights is None else 2)
-        return Launch(kernel, {**arguments, **bound}, kernel.schedule, sizes, flops)
+        return Launch(kernel, arguments, schedule, flops)
 
-    inputs = [view for view in arguments.values() if isinstance(view, View)]
-    r.produce(build, inputs, target, term or Term("source", x.dtype))
+    inputs = [view for view in (x, neutral, weights) if view is not None]
+    r.produce(build, inputs, target, expression or Expression("source", x.dtype))

@@ -1,24 +1,21 @@
 """Launching the remap kernels, for padding, pooling and unfolding in whichever layout a tensor has."""
 
-import dataclasses
-import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opruntime.codegen.kinds.remap.axis_maps import AxisMap, Padding, Plane
 from opruntime.codegen.kinds.remap.combining import Combine
+from opruntime.codegen.kinds.remap.launching import RemapArguments, line_lengths
 from opruntime.codegen.kinds.remap.patterns import line_patterns
-from opruntime.codegen.kinds.remap.tabled import Remap, choose_remap
-from opruntime.codegen.kinds.remap.unrolled import UnrolledRemap
-from opruntime.codegen.machine import Machine
+from opruntime.codegen.kinds.remap.tabled import TabledSchedule, choose_remap
+from opruntime.codegen.kinds.remap.unrolled import UnrolledArguments, UnrolledRemap, UnrolledSchedule
 from opruntime.ir import Node, dims
 from opruntime.kernels.geometry import to_channels_last
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.steps import Launch
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.launch import Launch
 from opruntime.lowering.views import View
 
 MOST_TAPS = 64
@@ -74,42 +71,45 @@ def launch_remap(
     divisor: int = 1,
 ) -> None:
     """In memory, source and target are dense: `planes`, then one axis for each map, then cells of `inner` elements."""
-    kernel: Remap | UnrolledRemap
-    if unrolled := _unrolled(r, combine, source.dtype, planes, axes, inner):
-        kernel, axes, arguments = unrolled
+    unrolled = _unrolled(r, combine, source.dtype, planes, axes, inner)
+    maps = tuple(unrolled.axes if unrolled else axes)
+    source_line, target_line = line_lengths(maps[-1], inner)
+    fill = r.filled(neutral, source.dtype, source_line if len(maps) > 1 else 1)
+    arguments = RemapArguments(
+        source=source, target=target, source_line=source_line, target_line=target_line, neutral=fill
+    )
+    if unrolled:
+        launch = Launch(
+            unrolled.kernel,
+            UnrolledArguments(**vars(arguments), pieces=r.constant(unrolled.pieces), piece_count=len(unrolled.pieces)),
+            UnrolledSchedule(kernel=unrolled.kernel, planes=planes, axes=maps, inner=inner, divisor=divisor),
+        )
     else:
-        rows, line = r.estimate(_rows(planes, axes)), r.estimate(_lines(axes, inner)[0])
-        kernel, arguments = choose_remap(r.machine, combine, source.dtype, axes, inner, rows, line), {}
-    source_line, target_line = _lines(axes, inner)
-    arguments |= {
-        "source": source,
-        "target": target,
-        "source_line": source_line,
-        "target_line": target_line,
-        "neutral": r.filled(neutral, source.dtype, source_line if len(axes) > 1 else 1),
-    }
-    # A launch's sizes are one flat tuple, so the maps are taken apart here and put together again by the schedule.
-    fields = [field for axis in axes for field in vars(axis).values()]
-    schedule = functools.partial(_schedule, kernel, [type(axis) for axis in axes])
-    r.launch(Launch(kernel, arguments, schedule, (planes, inner, divisor, *fields)), [target])
+        rows, line = r.estimate(_rows(planes, maps)), r.estimate(source_line)
+        kernel = choose_remap(r.machine, combine, source.dtype, maps, inner, rows, line)
+        launch = Launch(
+            kernel, arguments, TabledSchedule(kernel=kernel, planes=planes, axes=maps, inner=inner, divisor=divisor)
+        )
+    r.launch(launch, [target])
 
 
 def _rows(planes: dims.Dim, axes: Sequence[AxisMap]) -> dims.Dim:
     return planes * dims.product(axis.lengths[1] for axis in axes[:-1])
 
 
-def _lines(axes: Sequence[AxisMap], inner: dims.Dim) -> list[dims.Dim]:
-    """The elements in a source line, and in a target line."""
-    return [length * width for length, width in zip(axes[-1].lengths, axes[-1].widths(inner))]
+class _Unrolled(NamedTuple):
+    kernel: UnrolledRemap
+    axes: Sequence[AxisMap]
+    pieces: np.ndarray
 
 
 def _unrolled(
     r: Lowering, combine: Combine, dtype: np.dtype, planes: dims.Dim, axes: Sequence[AxisMap], inner: dims.Dim
-) -> tuple[UnrolledRemap, Sequence[AxisMap], dict[str, Any]] | None:
-    """The kernel for these very lines, with its maps and its own arguments, if their sizes are fixed and it pays."""
+) -> _Unrolled | None:
+    """The kernel for these very lines, if their sizes are fixed and it pays."""
     if not (isinstance(inner, int) and _is_fixed(axes[-1])):
         return None
-    line = max(map(r.estimate, _lines(axes, inner)))
+    line = max(map(r.estimate, line_lengths(axes[-1], inner)))
     if line > _LONGEST_UNROLLED_LINE or r.estimate(_rows(planes, axes)) * line < SMALLEST_UNROLLED:
         return None
     for maps in ([Plane(*axes)], axes) if _is_quicker_flat(axes, inner) else (axes,):
@@ -118,7 +118,7 @@ def _unrolled(
         if has_rows and (found := line_patterns(maps[-1], inner, taps, r.machine.lanes(dtype))):
             patterns, pieces = found
             kernel = UnrolledRemap(combine, dtype, taps, patterns, is_cut=len(pieces) > 1)
-            return kernel, maps, {"pieces": r.constant(pieces), "piece_count": len(pieces)}
+            return _Unrolled(kernel, maps, pieces)
     return None
 
 
@@ -132,18 +132,3 @@ def _is_quicker_flat(axes: Sequence[AxisMap], inner: int) -> bool:
         return False
     overlaps = any(axis.overlaps for axis in axes)
     return max(Plane(*axes).lengths) <= (_FLAT_PLANE_OF_OVERLAPS if overlaps else _FLAT_PLANE)
-
-
-def _schedule(
-    kernel: Remap | UnrolledRemap,
-    kinds: Sequence[Any],
-    machine: Machine,
-    threads: int,
-    planes: int,
-    inner: int,
-    divisor: int,
-    *fields: Any,
-) -> dict[str, Any]:
-    remaining = iter(fields)
-    axes = [kind(*itertools.islice(remaining, len(dataclasses.fields(kind)))) for kind in kinds]
-    return kernel.schedule(machine, threads, planes, axes, inner, divisor)

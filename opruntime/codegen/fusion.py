@@ -1,7 +1,6 @@
-"""Formulas: the fused elementwise arithmetic that any kernel can apply to its results.
+"""Fusions: the fused elementwise arithmetic that any kernel can apply to its results.
 
-A formula works over a space of positions, with vectors along the last axis. Operand i is the arguments `operand<i>` and
-`strides<i>`, one stride for each axis.
+A fusion works over a space of positions, with vectors along the last axis. On a product it is the epilogue.
 """
 
 from __future__ import annotations
@@ -9,14 +8,15 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from opruntime.codegen import functions
+from opruntime.codegen.arguments import Arguments, P, S
 from opruntime.codegen.kernel import Task
 from opruntime.codegen.language import I64, Expr, Pointer
+from opruntime.codegen.structs import Struct
 
 Access = Literal["fixed", "dense", "strided"]
 
@@ -40,15 +40,26 @@ class Instruction(NamedTuple):
     number: int = 0
 
 
-@dataclass(frozen=True)
-class Formula:
+class Fusion(Struct):
     operands: tuple[Operand, ...]
     instructions: tuple[Instruction, ...]
 
     @functools.cached_property
     def cycles(self) -> int:
         """About how long one vector takes."""
-        return sum(8 if step.op in COSTLY else 2 if step.op in ("load", "store") else 1 for step in self.instructions)
+        return sum(8 if each.op in COSTLY else 2 if each.op in ("load", "store") else 1 for each in self.instructions)
+
+
+class FusionArguments(Arguments[S, P]):
+    operands: Sequence[P] = ()
+    """Each has one stride for each axis of the space."""
+    sizes: Sequence[S] = ()
+
+
+class FusedArguments(Arguments[S, P]):
+    """The base of the arguments of a kernel that ends in a fusion."""
+
+    fusion: FusionArguments[S, P] = FusionArguments()
 
 
 def _extreme(beats: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
@@ -99,18 +110,19 @@ REDUCTIONS = ("sum", "largest", "smallest")
 
 
 class Evaluator:
-    """Writes a formula's instructions for one vector at a time."""
+    """Writes a fusion's instructions for one vector at a time."""
 
-    def __init__(self, k: Task, formula: Formula, lanes: int) -> None:
-        self.k, self.formula, self.lanes = k, formula, lanes
-        self.stores = [index for index, step in enumerate(formula.instructions) if step.op == "store"]
+    def __init__(self, k: Task, fusion: Fusion, lanes: int) -> None:
+        self.k, self.fusion, self.lanes = k, fusion, lanes
+        self.args = k.arguments(FusedArguments).fusion
+        self.stores = [index for index, each in enumerate(fusion.instructions) if each.op == "store"]
         self.uniform: dict[int, Expr] = {}
         """The values that are the same at every position."""
-        for index, step in enumerate(formula.instructions):
-            if step.op == "size":
-                self.uniform[index] = k.size("sizes", step.number).to(step.dtype).splat(lanes)
-            elif step.op == "load" and self._is_scalar(formula.operands[step.number]):
-                self.uniform[index] = k.pointer(f"operand{step.number}", step.dtype).load().splat(lanes)
+        for index, each in enumerate(fusion.instructions):
+            if each.op == "size":
+                self.uniform[index] = self.args.sizes[each.number].to(each.dtype).splat(lanes)
+            elif each.op == "load" and self._is_scalar(fusion.operands[each.number]):
+                self.uniform[index] = self.args.operands[each.number].of(each.dtype).load().splat(lanes)
 
     @staticmethod
     def _is_scalar(operand: Operand) -> bool:
@@ -118,50 +130,50 @@ class Evaluator:
 
     def rows(self, coordinates: Sequence[Expr | int], start: Sequence[Pointer] = (), axis: int = 0) -> list[Pointer]:
         """Where each operand's row begins. Given `start`, the coordinates are of the axes from `axis` on."""
-        k, places = self.k, []
-        for index, operand in enumerate(self.formula.operands):
-            place = start[index] if start else k.pointer(f"operand{index}", operand.dtype)
+        places = []
+        for index, operand in enumerate(self.fusion.operands):
+            place = start[index] if start else self.args.operands[index].of(operand.dtype)
             for position, coordinate in enumerate(coordinates, axis):
                 if operand.moves[position]:
-                    place += coordinate * k.size(f"strides{index}", position)
+                    place += coordinate * self.args.operands[index].strides[position]
             places.append(place)
         return places
 
     def apply(self, rows: Sequence[Pointer], column: Expr, mask: Expr | None, source: Expr) -> None:
-        """Run the whole formula on one vector of the kernel's result."""
+        """Run the whole fusion on one vector of the kernel's result."""
         known = dict(self.uniform)
-        known.update((i, source) for i, step in enumerate(self.formula.instructions) if step.op == "source")
+        known.update((i, source) for i, each in enumerate(self.fusion.instructions) if each.op == "source")
         self.evaluate(self.stores, known, rows, column, mask)
 
     def evaluate(
         self, wanted: Sequence[int], known: dict[int, Expr], rows: Sequence[Pointer], column: Expr, mask: Expr | None
     ) -> None:
         """Add the wanted instructions' values to `known`. Stores come last, so that one may overwrite an input."""
-        steps, needed = self.formula.instructions, set(wanted)
-        for index in reversed(range(len(steps))):
+        instructions, needed = self.fusion.instructions, set(wanted)
+        for index in reversed(range(len(instructions))):
             if index in needed and index not in known:
-                needed.update(steps[index].arguments)
-        for index in sorted(needed - known.keys(), key=lambda index: (steps[index].op == "store", index)):
-            step = steps[index]
-            arguments = [known[argument] for argument in step.arguments]
-            if step.op == "load":
-                known[index] = self._load(step.number, rows[step.number], column, mask)
-            elif step.op == "store":
+                needed.update(instructions[index].arguments)
+        for index in sorted(needed - known.keys(), key=lambda index: (instructions[index].op == "store", index)):
+            each = instructions[index]
+            arguments = [known[argument] for argument in each.arguments]
+            if each.op == "load":
+                known[index] = self._load(each.number, rows[each.number], column, mask)
+            elif each.op == "store":
                 known[index] = arguments[0]
-                self._store(step.number, rows[step.number], column, mask, arguments[0])
-            elif step.op == "cast":
-                known[index] = arguments[0].to(step.dtype)
+                self._store(each.number, rows[each.number], column, mask, arguments[0])
+            elif each.op == "cast":
+                known[index] = arguments[0].to(each.dtype)
             else:
-                known[index] = ARITHMETIC[step.op](*arguments)
+                known[index] = ARITHMETIC[each.op](*arguments)
 
     def prefetch(self, rows: Sequence[Pointer], column: Expr) -> None:
         """Ask for the lines that `apply` will touch at this position."""
-        for operand, row in zip(self.formula.operands, rows):
+        for operand, row in zip(self.fusion.operands, rows):
             if operand.along_vector == "dense" and any(operand.moves):
                 (row + column).prefetch(level=2)
 
     def _load(self, index: int, row: Pointer, column: Expr, mask: Expr | None) -> Expr:
-        match self.formula.operands[index].along_vector:
+        match self.fusion.operands[index].along_vector:
             case "fixed":
                 return row.load().splat(self.lanes)
             case "dense":
@@ -169,7 +181,7 @@ class Evaluator:
         return row.gather(self._offsets(index, column), mask)
 
     def _store(self, index: int, row: Pointer, column: Expr, mask: Expr | None, value: Expr) -> None:
-        match self.formula.operands[index].along_vector:
+        match self.fusion.operands[index].along_vector:
             case "fixed":
                 row.store(value.lane(0))
             case "dense":
@@ -178,5 +190,5 @@ class Evaluator:
                 row.scatter(self._offsets(index, column), value, mask)
 
     def _offsets(self, index: int, column: Expr) -> Expr:
-        stride = self.k.size(f"strides{index}", len(self.formula.operands[index].moves))
+        stride = self.args.operands[index].strides[len(self.fusion.operands[index].moves)]
         return self.k.vector(range(self.lanes), I64) * stride + column * stride

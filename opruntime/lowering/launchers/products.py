@@ -1,20 +1,21 @@
 """What every rule that uses the matrix tile needs: packing the right operand, and launching the product."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opruntime.codegen.kernel import share_evenly
 from opruntime.codegen.kinds.narrow_tile import narrow_tile
-from opruntime.codegen.kinds.product import Product
+from opruntime.codegen.kinds.product import Product, ProductArguments, ProductSchedule
 from opruntime.codegen.kinds.tile import Tile, choose_tile
-from opruntime.codegen.kinds.transpose import Contiguous, Pack
+from opruntime.codegen.kinds.transpose import Contiguous, Pack, PackArguments
+from opruntime.codegen.schedules import Evenly
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.steps import FormulaStep, Launch, Rows, aligned_buffers
-from opruntime.lowering.terms import Term, write_formula
+from opruntime.lowering.context import Lowering, per_region
+from opruntime.lowering.drafts import FusedDraft
+from opruntime.lowering.expressions import Expression, write_fusion
+from opruntime.lowering.launch import Launch, Rows, aligned_buffers
 from opruntime.lowering.views import View, merge_axes
 
 
@@ -42,24 +43,24 @@ def narrow_tile_for(r: Lowering, b: View, batch_rank: int) -> Tile | None:
 
 
 def pack(r: Lowering, b: View, batch_rank: int, tile: Tile | None = None) -> Packed:
-    """Pack a view whose axes are (batch..., taps..., depth, columns). A batch axis may be stretched."""
-    tile = tile or choose_tile(r.machine, b.dtype, r.estimate(b.dims[-1]))
-    key = ("packed", b, batch_rank, tile)
-    if key not in r.memo:
-        batch = [1 if stride == 0 else size for size, stride in zip(b.dims, b.strides[:batch_rank])]
-        source = b.restride(
-            [*batch, dims.ceil_divide(b.dims[-1], tile.width), *b.dims[batch_rank:-1], tile.width],
-            [*b.strides[:batch_rank], b.strides[-1] * tile.width, *b.strides[batch_rank:]],
-        )
-        target = r.allocate(b.dtype, source.dims)
-        if b.dims[-1] == tile.width and source.strides[batch_rank:] == target.strides[batch_rank:]:
-            target = source  # a single panel, already in the tile's layout
-        else:
-            launch = _pack_launch(r, source, target, batch_rank, b.dims[-1])
-            launch.packs = b, target, batch_rank
-            r.launch(launch, [target])
-        r.memo[key] = Packed(target, tile, batch_rank)
-    return r.memo[key]
+    """Pack a view whose axes are (batch..., taps..., depth, columns). A batch axis may be broadcast."""
+    return _packed(r, b, batch_rank, tile or choose_tile(r.machine, b.dtype, r.estimate(b.dims[-1])))
+
+
+@per_region
+def _packed(r: Lowering, b: View, batch_rank: int, tile: Tile) -> Packed:
+    batch = [1 if stride == 0 else size for size, stride in zip(b.dims, b.strides[:batch_rank])]
+    source = b.restride(
+        [*batch, dims.ceil_divide(b.dims[-1], tile.width), *b.dims[batch_rank:-1], tile.width],
+        [*b.strides[:batch_rank], b.strides[-1] * tile.width, *b.strides[batch_rank:]],
+    )
+    target = r.allocate(b.dtype, source.dims)
+    if b.dims[-1] == tile.width and source.strides[batch_rank:] == target.strides[batch_rank:]:
+        return Packed(source, tile, batch_rank)  # a single panel, already in the tile's layout
+    launch = _pack_launch(r, source, target, batch_rank, b.dims[-1])
+    launch.packs = b, target, batch_rank
+    r.launch(launch, [target])
+    return Packed(target, tile, batch_rank)
 
 
 def _pack_launch(r: Lowering, source: View, target: View, panel_axis: int, columns: Dim) -> Launch:
@@ -77,11 +78,15 @@ def _pack_launch(r: Lowering, source: View, target: View, panel_axis: int, colum
             sizes.append(sizes.pop(position))
             axes.append(axes.pop(position))
     shape, axes = [*source.dims[: panel_axis + 1], *sizes], [*range(panel_axis + 1), *axes]
-    arguments: dict[str, Any] = {"shape": shape, "columns": columns, "column_stride": source.strides[-1]}
-    for name, view in (("source", source), ("target", target)):
-        arguments.update({name: view, f"{name}_strides": [view.strides[axis] for axis in axes]})
+    arguments = PackArguments(
+        source=source.along(axes),
+        target=target.along(axes),
+        shape=shape,
+        columns=columns,
+        column_stride=source.strides[-1],
+    )
     kernel = Pack(target.dtype, width, len(shape) - 1, panel_axis, contiguous)
-    return Launch(kernel, arguments, share_evenly, (dims.product(shape[:-1]), shape[-1] * (width // 4)))
+    return Launch(kernel, arguments, Evenly(units=dims.product(shape[:-1]), cycles_each=shape[-1] * (width // 4)))
 
 
 def multiply(
@@ -90,27 +95,22 @@ def multiply(
     b: Packed,
     target: View,
     windows: Sequence[Window] = (),
-    term: Term | None = None,
+    expression: Expression | None = None,
     padding: View | int = 0,
     rows_outermost: bool = False,
 ) -> None:
     """target[batch..., rows..., columns] = a[batch..., rows..., taps..., depth] . b
 
     With `windows`, the last row axes and the tap axes slide over an image, and `a` may reach outside it, where it
-    reads `padding`. `term` is what to store, if not the sums themselves. `rows_outermost` says that in `a` and the
+    reads `padding`. `expression` is what to store, if not the sums. `rows_outermost` says that in `a` and the
     target the batch lies inside the rows, so that a block of rows is contiguous across the whole batch.
     """
     r.require_same(a.dims[target.rank - 1 :], b.view.dims[b.batch_rank + 1 : -1])
     r.require_same(a.dims[: target.rank - 1], target.dims[:-1])
-    arguments: dict[str, Any] = {"a": a, "b": b.view, "tile": b.tile, "a_step": a.strides[-1]}
-    inputs = [a, b.view]
-    if windows:
-        arguments["zeros"] = r.filled(padding, a.dtype, a.dims[-1])
-        inputs.append(arguments["zeros"])
-        for name in ("stride", "dilation", "begin", "length"):
-            arguments[f"{name}s"] = [getattr(window, name) for window in windows]
-    product = _OpenProduct(a, b, target, arguments, bool(windows), rows_outermost)
-    r.produce(product.launch, inputs, target, term or Term("source", target.dtype))
+    zeros = r.filled(padding, a.dtype, a.dims[-1]) if windows else None
+    inputs = [a, b.view] if zeros is None else [a, b.view, zeros]
+    product = _OpenProduct(a, b, target, windows, zeros, rows_outermost)
+    r.produce(product.launch, inputs, target, expression or Expression("source", target.dtype))
 
 
 class _Walk(NamedTuple):
@@ -125,55 +125,69 @@ class _Walk(NamedTuple):
 
 @dataclass(frozen=True)
 class _OpenProduct:
-    """A product that later nodes may still join. Which axes can merge is known only once its formula is."""
+    """A product that later nodes may still join. Which axes can merge is known only once its epilogue is."""
 
     a: View
     b: Packed
     target: View
-    arguments: Mapping[str, Any]
-    is_padded: bool
+    windows: Sequence[Window]
+    zeros: View | None
     rows_outermost: bool
 
-    def launch(self, step: FormulaStep) -> Launch:
-        a, b, tile, operands = self.a, self.b.view, self.b.tile, step.operands
-        column_axis = self.target.rank - 1
+    def launch(self, draft: FusedDraft) -> Launch:
+        a, b, tile, operands = self.a, self.b.view, self.b.tile, draft.operands
+        column_axis, is_padded = self.target.rank - 1, bool(self.windows)
         row_axes, tap_axes = range(self.b.batch_rank, column_axis), range(column_axis, a.rank - 1)
         batch = self._walk(range(self.b.batch_rank), [a, b, *operands])
         # To test a tap against the padding, the kernel needs each axis's own coordinate.
-        rows = self._walk(row_axes, [a], merge=not self.is_padded)
-        taps = self._walk(tap_axes, [a], merge=not self.is_padded)
+        rows = self._walk(row_axes, [a], merge=not is_padded)
+        taps = self._walk(tap_axes, [a], merge=not is_padded)
         results = self._walk(row_axes, operands)
-        formula, formula_arguments = write_formula(step.stores, [*batch.axes, *results.axes, column_axis])
+        epilogue, bound = write_fusion(draft.stores, [*batch.axes, *results.axes, column_axis])
         ranks = len(batch.axes), len(rows.axes), len(taps.axes), len(results.axes)
-        kernel = Product(tile, formula, *ranks, self.is_padded).shared()
+        kernel = Product(tile, epilogue, *ranks, is_padded).shared()
 
         batch_count, row_count, tap_count = (dims.product(walk.shape) for walk in (batch, rows, taps))
         depth, columns = a.dims[-1], self.target.dims[-1]
-        arguments = {
-            **self.arguments,
-            **formula_arguments,
-            "batch_shape": batch.shape,
-            "row_shape": rows.shape,
-            "tap_shape": taps.shape,
-            "result_shape": results.shape,
-            "a_batch": batch.strides(a),
-            "b_batch": batch.strides(b),
-            "a_rows": rows.strides(a),
-            "a_taps": taps.strides(a),
-            "depth": depth,
-            "columns": columns,
-        }
+        arguments = ProductArguments(
+            fusion=bound,
+            tile=tile,
+            a=a,
+            a_step=a.strides[-1],
+            b=b,
+            windows=self.windows,
+            zeros=self.zeros,
+            batch_shape=batch.shape,
+            row_shape=rows.shape,
+            tap_shape=taps.shape,
+            result_shape=results.shape,
+            a_batch=batch.strides(a),
+            b_batch=batch.strides(b),
+            a_rows=rows.strides(a),
+            a_taps=taps.strides(a),
+            depth=depth,
+            columns=columns,
+        )
         if self.rows_outermost:
             aligned = frozenset({a.buffer, self.target.buffer})
-            by_rows = Rows(1, row_count, aligned, kernel.cut_rows, tile.rows, b.buffer.nbytes)
+            by_rows = Rows(1, row_count, aligned, tile.rows, b.buffer.nbytes)
         else:
             # A window reads beyond its own rows of `a`.
-            aligned = aligned_buffers(operands, [a, b]) if self.is_padded else aligned_buffers([a, *operands], [b])
+            aligned = aligned_buffers(operands, [a, b]) if is_padded else aligned_buffers([a, *operands], [b])
             matrix_bytes = tap_count * depth * columns * a.dtype.itemsize
-            by_rows = Rows(batch_count, row_count, aligned, kernel.cut_rows, tile.rows, matrix_bytes)
-        sizes = batch_count, row_count, tap_count, depth, columns, a.strides[-1]
+            by_rows = Rows(batch_count, row_count, aligned, tile.rows, matrix_bytes)
+        schedule = ProductSchedule(
+            tile=tile,
+            epilogue_cycles=epilogue.cycles,
+            batch=batch_count,
+            rows=row_count,
+            taps=tap_count,
+            depth=depth,
+            columns=columns,
+            a_step=a.strides[-1],
+        )
         flops = 2 * self.target.size * tap_count * depth * tile.products_per_element
-        return Launch(kernel, arguments, kernel.schedule, sizes, flops=flops, rows=by_rows)
+        return Launch(kernel, arguments, schedule, flops=flops, rows=by_rows)
 
     def _walk(self, axes: range, views: Sequence[View], merge: bool = True) -> _Walk:
         """Neighbouring axes merge into one loop where all the views allow it."""

@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.kernel import Kernel, ceil_divide, cut_units, share_evenly
-from opruntime.codegen.kinds.winograd import FromImage, Matrix, ToImage, transforms
+from opruntime.codegen.kernel import Kernel
+from opruntime.codegen.kinds.winograd import FromImage, FromImageArguments, Matrix, PatchArguments, ToImage, transforms
+from opruntime.codegen.schedules import Evenly, ceil_divide
 from opruntime.ir import dims
 from opruntime.ir.types import FLOAT32
 from opruntime.kernels.geometry import Window
-from opruntime.lowering.products import Packed, multiply, pack
-from opruntime.lowering.state import Lowering
-from opruntime.lowering.steps import FormulaStep, Launch, Rows
-from opruntime.lowering.terms import Term, write_formula
+from opruntime.lowering import optimisations
+from opruntime.lowering.context import Lowering
+from opruntime.lowering.drafts import FusedDraft
+from opruntime.lowering.expressions import Expression, write_fusion
+from opruntime.lowering.launch import Launch, Rows
+from opruntime.lowering.launchers.products import Packed, multiply, pack
 from opruntime.lowering.views import View
 
 # Costs, in units of one vector multiply-add.
@@ -26,6 +29,8 @@ _MOST_WEIGHT_BYTES = 20 << 20  # for one layer; transformed weights are up to fo
 
 def choose_patch(r: Lowering, x: View, w: View, windows: Sequence[Window], pixels: Sequence[int]) -> int | None:
     """The side of the output patch that is fastest, or None if the direct sum is."""
+    if not optimisations.WINOGRAD:
+        return None
     if x.dtype != FLOAT32 or len(windows) != 2 or any((v.size, v.stride, v.dilation) != (3, 1, 1) for v in windows):
         return None
     inputs, outputs = map(r.estimate, w.dims[-2:])
@@ -43,7 +48,9 @@ def choose_patch(r: Lowering, x: View, w: View, windows: Sequence[Window], pixel
     return min(costs, key=costs.__getitem__)
 
 
-def convolve(r: Lowering, x: View, w: View, windows: Sequence[Window], target: View, side: int, term: Term) -> None:
+def convolve(
+    r: Lowering, x: View, w: View, windows: Sequence[Window], target: View, side: int, expression: Expression
+) -> None:
     """x and the target are (batch, height, width, channels), and w is (3, 3, inputs, outputs)."""
     matrices = transforms(side)
     cells = from_image(r, x, matrices.image, side, [window.begin for window in windows], target.dims[:3])
@@ -51,13 +58,14 @@ def convolve(r: Lowering, x: View, w: View, windows: Sequence[Window], target: V
     multiply(r, cells, _transform_weights(r, w, matrices.weights), sums, rows_outermost=True)
     patch_shape = _patch_shape(target.dims[:3], side)
 
-    def build(step: FormulaStep) -> Launch:
-        formula, arguments = write_formula(step.stores, range(4))
-        arguments.update(cells=sums, cell_stride=sums.strides[0], patch_shape=patch_shape)
-        arguments.update(lengths=target.dims[1:3], channels=target.dims[-1])
-        return _transform(ToImage(matrices.result, formula), arguments, sums)
+    def build(draft: FusedDraft) -> Launch:
+        fusion, bound = write_fusion(draft.stores, range(4))
+        arguments = PatchArguments(
+            fusion=bound, patch_shape=patch_shape, lengths=target.dims[1:3], channels=target.dims[-1], cells=sums
+        )
+        return _transform(ToImage(matrices.result, fusion), arguments)
 
-    r.produce(build, [sums], target, term)
+    r.produce(build, [sums], target, expression)
 
 
 def from_image(
@@ -66,10 +74,11 @@ def from_image(
     """The transformed patches of x, as (cell, patch, channel), for an output whose sizes are `covered`."""
     patch_shape = _patch_shape(covered, side)
     cells = _cells(r, dims.product(patch_shape), len(matrix), x.dims[-1])
-    arguments = {"x": x, "x_strides": x.strides, "lengths": x.dims[1:3], "begins": begins, "channels": x.dims[-1]}
-    arguments.update(zeros=r.filled(0, FLOAT32, x.dims[-1]), patch_shape=patch_shape)
-    arguments.update(cells=cells, cell_stride=cells.strides[0])
-    r.launch(_transform(FromImage(matrix, side), arguments, cells), [cells])
+    zeros = r.filled(0, FLOAT32, x.dims[-1])
+    arguments = FromImageArguments(
+        patch_shape=patch_shape, lengths=x.dims[1:3], channels=x.dims[-1], cells=cells, x=x, begins=begins, zeros=zeros
+    )
+    r.launch(_transform(FromImage(matrix, side), arguments), [cells])
     return cells
 
 
@@ -84,10 +93,10 @@ def _cells(r: Lowering, patches: dims.Dim, side: int, channels: dims.Dim) -> Vie
     return whole.slice(2, 0, channels)
 
 
-def _transform(kernel: Kernel, arguments: dict[str, Any], cells: View) -> Launch:
-    count, patches, channels = cells.dims
-    rows = Rows(1, patches, frozenset({cells.buffer}), cut_units)
-    return Launch(kernel, arguments, share_evenly, (patches, count * channels // 4), rows=rows)
+def _transform(kernel: Kernel, arguments: PatchArguments[Any, View]) -> Launch:
+    count, patches, channels = arguments.cells.dims
+    rows = Rows(1, patches, frozenset({arguments.cells.buffer}))
+    return Launch(kernel, arguments, Evenly(units=patches, cycles_each=count * channels // 4), rows=rows)
 
 
 def _transform_weights(r: Lowering, w: View, matrix: Matrix) -> Packed:
@@ -97,5 +106,5 @@ def _transform_weights(r: Lowering, w: View, matrix: Matrix) -> Packed:
     square = r.constant(np.kron(matrix, matrix).astype(FLOAT32).reshape(-1, 3, 3))
     packed = r.allocate(FLOAT32, [square.dims[0], panels, inputs, width])
     taps = Packed(plain.view.split(1, inputs, 1), plain.tile, 2)
-    multiply(r, r.stretch(square, [panels, inputs, *square.dims]), taps, packed.move_axis(0, 2))
+    multiply(r, r.broadcast(square, [panels, inputs, *square.dims]), taps, packed.move_axis(0, 2))
     return Packed(packed, plain.tile, 1)

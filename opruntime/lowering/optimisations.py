@@ -1,0 +1,19 @@
+"""A switch for each optimisation, so that a test can show what it does. Results are right with any of them off."""
+
+FUSION = True
+"""An expression joins the launch that makes its last input: on a product, as its epilogue."""
+
+CHAINS = True
+"""Row-wise launches run back to back on one block of rows."""
+
+RECOMPUTATION = True
+"""A backward pass works cheap forward values out again instead of keeping them."""
+
+SETUP = True
+"""Launches on constants alone, such as packing weights, run once."""
+
+WINOGRAD = True
+"""A 3 x 3 convolution takes Winograd's form where that pays."""
+
+CONCAT_IN_PLACE = True
+"""A Concat's inputs are written straight into their slices."""
