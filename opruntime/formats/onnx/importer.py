@@ -21,6 +21,7 @@ from opruntime.formats.onnx.tensors import TensorReader
 from opruntime.formats.onnx.upgrades import Call
 from opruntime.ir import Builder, Graph, TensorType, Type, Value, onnx_defs, types
 from opruntime.ir.builder import KERNEL_FAULTS
+from opruntime.ir.graph import needed_nodes
 from opruntime.ops.control.merging import shapeless
 
 # The earliest files leave an attribute's type out, so that only the field in use tells it.
@@ -159,6 +160,7 @@ class _Importer:
         b.makes_gradient |= any(entry.key == interface.GRADIENT_MARK for entry in node.metadata_props)
         if scope.call_name is not None:
             self._count_expanded(1)
+        first = len(b.nodes)
         try:
             inputs = [scope.find(name) for name in node.input]
             if (function := self._functions.get(structure.function_key(node))) is not None:
@@ -170,7 +172,11 @@ class _Importer:
         except KERNEL_FAULTS as error:
             raise _located(error, node, b.node_name) from (None if isinstance(error, Error) else error)
         b.node_name, b.makes_gradient = outer_name, outer_gradient
-        return [(name, value) for name, value in zip(names, outputs) if name]
+        named = [(name, value) for name, value in zip(names, outputs) if name]
+        if function is None and len(named) < len(outputs) and len(b.nodes) > first + 1:
+            # A translation builds every output, and those that the file leaves out should leave no nodes.
+            b.nodes[first:] = needed_nodes(b.nodes[first:], [value for _, value in named])
+        return named
 
     def _count_expanded(self, count: int) -> None:
         """The survey cannot foresee what graphs passed to functions, or Gradient nodes, come to."""

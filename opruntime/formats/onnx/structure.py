@@ -129,6 +129,11 @@ class Survey:
         missing = sorted(key for key in self._operators if not is_supported(*key))
         if not missing:
             return
+        if any(domain == "com.microsoft.nchwc" for domain, _ in missing):
+            raise Error(
+                "the model was saved by ONNX Runtime at ORT_ENABLE_ALL, which reorders weights for one processor's "
+                "vectors (com.microsoft.nchwc). Use the original model, or save it at ORT_ENABLE_EXTENDED"
+            )
         listed = ", ".join(repr(f"{domain}.{name}" if domain else name) for domain, name in missing)
         message = f"the model uses operators that are not supported: {listed}."
         if any(domain not in opsets.NEWEST for domain, _ in missing):

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from opruntime.errors import Error
 from opruntime.formats.onnx import opsets
 from opruntime.formats.onnx.upgrades.table import Call, translate
-from opruntime.ir import Attribute, Builder, Parameter, Schema, Value, registry
+from opruntime.ir import Attribute, Builder, Parameter, Schema, Value, onnx_defs, registry
 
 DOMAIN = "com.microsoft"
 
@@ -19,20 +19,23 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _KINDS: dict[Any, str] = {int: "int", float: "float", str: "string"}
 
 
-def translation(*names: str, domain: str = DOMAIN) -> Callable[[_Function], _Function]:
+def translation(*names: str, domain: str = DOMAIN, like: str = "") -> Callable[[_Function], _Function]:
     """Register `function(b, *inputs, **attributes) -> output or outputs` for these operators.
 
     An input is a `Value`, or `Value | None` if optional. An attribute is keyword-only: an int, float or str, a tuple
     of them, or a `Literal` of the supported values. A keyword `output_count` is told how many outputs the node has.
+    `**attributes` takes those of the standard operator that this one is `like`.
     """
 
     def add(function: _Function) -> _Function:
         _, *parameters = inspect.signature(function, eval_str=True).parameters.values()
-        inputs = [p for p in parameters if p.kind != p.KEYWORD_ONLY]
+        inputs = [p for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
         attributes = [p for p in parameters if p.kind == p.KEYWORD_ONLY and p.name != "output_count"]
-        schema = Schema("", tuple(map(_input, inputs)), (), {p.name: _attribute(p) for p in attributes})
+        own = {p.name: _attribute(p) for p in attributes}
 
         def build(b: Builder, call: Call) -> Any:
+            inherited = onnx_defs.schema(like, "").attributes if like else {}
+            schema = Schema("", tuple(map(_input, inputs)), (), {**inherited, **own})
             fixed = [p for p in inputs if p.kind != p.VAR_POSITIONAL]
             values = call.inputs + [None] * (len(fixed) - len(call.inputs))
             attrs = schema.complete({key: value for key, value in call.attrs.items() if not opsets.is_hint(key)})
