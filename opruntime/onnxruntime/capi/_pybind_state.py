@@ -1,0 +1,3 @@
+"""ONNX Runtime's second name for its native module."""
+
+from opruntime.onnxruntime.capi.onnxruntime_pybind11_state import *  # noqa: F403
