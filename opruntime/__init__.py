@@ -7,7 +7,7 @@ from opruntime import limits, ops, providers
 from opruntime.errors import Error
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getattr__`
-    from opruntime.autodiff import grad
+    from opruntime.autodiff import grad, jvp
     from opruntime.formats import load, save, to_onnx
     from opruntime.ir import Builder, Graph, Value
     from opruntime.ops.custom import custom_operator
@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getat
     from opruntime.training import SGD, AdamW, Trainer
 
 providers.operators.append(ops.provide)
+providers.grad = lambda *given: importlib.import_module("opruntime.autodiff.inline_grad").grad_of_values(*given)
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {
@@ -32,6 +33,7 @@ _HOMES = {
     "custom_operator": "opruntime.ops.custom",
     "cut": "opruntime.passes.editing",
     "grad": "opruntime.autodiff",
+    "jvp": "opruntime.autodiff",
     "load": "opruntime.formats",
     "save": "opruntime.formats",
     "to_onnx": "opruntime.formats",
@@ -52,6 +54,7 @@ __all__ = [
     "custom_operator",
     "cut",
     "grad",
+    "jvp",
     "limits",
     "load",
     "save",

@@ -1,10 +1,14 @@
-"""Where `ir` asks for operators that it does not have yet.
+"""Where `ir` asks for what is written with the Builder: operators that it does not have yet, and gradients.
 
-The records are written with the Builder, so `ir` cannot import them. The package's root plugs `ops` in here, which
-imports nothing and so keeps `import opruntime` free.
+`ir` cannot import those. The package's root plugs `ops` and `autodiff` in here, in a way that imports nothing and so
+keeps `import opruntime` free.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 operators: list[Callable[[str | None], None]] = []
 """Each registers its operators of that name, in any domain, or given None, all of them."""
+
+grad: Callable[..., Any]
+"""What `Builder.grad` calls, with the Builder first."""

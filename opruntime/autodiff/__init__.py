@@ -1,5 +1,5 @@
-"""Reverse-mode differentiation, from graph to graph."""
+"""Derivatives, from graph to graph."""
 
-from opruntime.autodiff.gradient_graph import grad
+from opruntime.autodiff.directional import grad, jvp
 
-__all__ = ["grad"]
+__all__ = ["grad", "jvp"]

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from opruntime import limits
+from opruntime import limits, providers
 from opruntime.errors import Error
 from opruntime.ir import inference, registry, types
 from opruntime.ir.graph import Graph, Metadata, Node, Value, needed_nodes
@@ -59,7 +59,8 @@ class Builder:
         """Whether new nodes are marked as part of a backward pass."""
         self.node_name = ""
         """The name for new nodes, so that messages about a rewritten node still name the one in the user's model."""
-        self._captured: dict[Value, Value] = {}
+        self.captured: dict[Value, Value] = {}
+        """For each value of the parent that this Builder reads, its stand-in here."""
         self._copied: dict[str, Value] = {}
         self._taken: set[str] = set()
         self._reserved: set[str] = set()
@@ -129,6 +130,13 @@ class Builder:
         child.parent, child.depth, child.makes_gradient = self, self.depth + 1, self.makes_gradient
         return child
 
+    def grad(self, of: Value | Sequence[Value], wrt: Value | Sequence[Value], seed: Any = None) -> Any:
+        """The gradient of `of` with respect to `wrt`: a Value for a Value, and a list for a list.
+
+        `seed` is the gradient that flows into `of`, or for a list one for each. It defaults to ones.
+        """
+        return providers.grad(self, of, wrt, seed)
+
     def build(self, /, *outputs: Value, **named_outputs: Value) -> Graph:
         """The graph that computes these values. A keyword gives its output that name."""
         if not outputs and not named_outputs:
@@ -161,7 +169,7 @@ class Builder:
         for value in itertools.chain(outputs, *(node.inputs + node.outputs for node in nodes)):
             if value is not None:
                 value.name_is_final = True
-        captures = tuple(self._captured.items())
+        captures = tuple(self.captured.items())
         return Graph(tuple(self.inputs), tuple(outputs), nodes, dict(self.defaults), self.metadata, captures)
 
     def apply(
@@ -216,9 +224,9 @@ class Builder:
         if self.parent is None:
             raise Error(f"{value.name!r} belongs to another Builder")
         outer = self.parent.adopt(value)
-        if outer not in self._captured:
-            self._captured[outer] = self._new_value(outer.type, self.unique_name(outer.name), outer.contents)
-        return self._captured[outer]
+        if outer not in self.captured:
+            self.captured[outer] = self._new_value(outer.type, self.unique_name(outer.name), outer.contents)
+        return self.captured[outer]
 
     def rename(self, value: Value, name: str) -> Value:
         """The value under this name: itself if its name was made up, else a copy of it."""

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opruntime.autodiff.stable_forms import stabilised
 from opruntime.errors import Error, did_you_mean
 from opruntime.ir import Builder, Graph, TensorType, Value, dims, types
 from opruntime.ops.common import widen
@@ -64,7 +65,7 @@ def build_objective(graph: Graph, loss: Loss, output: str | None) -> Objective:
         raise Error(f"the loss must be a float value, not {result!r}")
     if result.has_rank and any(size != 1 for size in result.dims):
         raise Error(f"the loss must be one number, but is {result.type}; reduce it, as with ReduceMean")
-    return Objective(b.build(result), built_in)
+    return Objective(stabilised(b.build(result)), built_in)
 
 
 def _prediction(b: Builder, graph: Graph, output: str | None) -> Value:

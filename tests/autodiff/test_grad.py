@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import onnx
 import pytest
@@ -25,6 +27,7 @@ GRADIENT_CASES = {
         normal(2, 3, 4),
         np.array([1, 4]),
     ),
+    "Deferred": (lambda b, x, y: b.Squeeze(x) @ b.Squeeze(y * y), X, normal(3, 1), {"export": False}),
     "CheckShape": (lambda b, x: b.CheckShape(x * x, [2, 3]), X),
     "broadcasting both ways": (lambda b, x, y: x * y * y, normal(2, 1, 4), normal(3, 1)),
 }
@@ -32,7 +35,20 @@ GRADIENT_CASES = {
 
 @pytest.mark.parametrize("case", GRADIENT_CASES)
 def test_gradient(case):
-    assert_differentiates(*GRADIENT_CASES[case])
+    function, *rest = GRADIENT_CASES[case]
+    options = rest.pop() if isinstance(rest[-1], dict) else {}
+    assert_differentiates(function, *rest, **options)
+
+
+def test_a_rank_that_only_a_run_can_tell():
+    b = opruntime.Builder()
+    x, w = b.input("x", np.float64), b.input("w", np.float64)
+    backward = pickle.loads(pickle.dumps(opruntime.grad(b.build(y=x @ w), "y", "w")))
+    session = opruntime.Session(backward)
+    assert_close(session.run(None, {"x": X, "w": Y[0]})[1], X.sum(0))
+    assert_close(session.run(None, {"x": X[0], "w": Y.T})[1], np.outer(X[0], [1, 1]))
+    with pytest.raises(opruntime.Error, match="declare the shapes"):
+        opruntime.to_onnx(backward)
 
 
 def test_every_use_of_a_value_adds_its_share():
@@ -97,11 +113,14 @@ def test_a_seed_of_the_wrong_shape_is_an_error(graph, of, shape):
         run_graph(opruntime.grad(graph, {of: "seed"}, "x"), {"x": X, "seed": normal(*shape)})
 
 
-def test_a_taken_name_gets_a_suffix(graph):
+def test_later_gradients_are_numbered_and_keep_the_earlier_results(graph):
     second = opruntime.grad(opruntime.grad(graph, "y", "x"), "x_grad", "x")
-    assert second.outputs[0].name == "x_grad"
-    assert second.outputs[1].name.startswith("x_grad_")
+    assert names(second.outputs) == ["x_grad", "x_grad_2"]
     assert_close(run_graph(second, {"x": X})[1], np.tile(2 * Y[0] ** 2, [2, 1]))
+    third = opruntime.grad(second, "x_grad_2", "x")
+    assert names(third.outputs) == ["x_grad_2", "x_grad_3"]
+    earlier = opruntime.Session(third).run(["y", "x_grad"], {"x": X})
+    assert_close(earlier, [(X * Y[0]) ** 2, 2 * X * Y[0] ** 2])
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
-"""Operators that steer gradients: stopping them, undoing a broadcast, and checking a seed."""
+"""Operators that steer gradients: stopping, diverting or deferring them, undoing a broadcast, and checking a seed."""
 
 import numpy as np
 
-from opruntime.ir import Builder, NoGradient, Parameter, Schema, TensorType, Value, register, shapes
+from opruntime.ir import Attribute, Builder, NoGradient, Parameter, Schema, TensorType, Value, register, shapes
 from opruntime.ir.schema import INDICES, NUMBERS
 from opruntime.kernels.precision import widened
 from opruntime.ops.common import check_broadcasts, entries, same_type, shape_of
@@ -14,6 +14,30 @@ register(
     kernel=lambda x: x,
     expand=lambda b, x: b.Identity(x),
     gradient=NoGradient("stopping the gradient is its purpose", zero=True),
+)
+
+register(
+    "StraightThrough",
+    Schema(
+        "Gives `value`, which is X computed another way, and passes the gradient to X.",
+        inputs=(Parameter("X", group="T"), Parameter("value", group="T")),
+        outputs=(Parameter("Y"),),
+    ),
+    infer=same_type,
+    expand=lambda b, x, value: b.Identity(value),
+    gradient=lambda b, node, dy: (dy, None),
+)
+
+register(
+    "Deferred",
+    Schema(
+        "Gradients whose nodes depend on a rank that is not known yet. `recipe` builds them once it is.",
+        inputs=(Parameter("inputs", arity="variadic"),),
+        outputs=(Parameter("outputs", arity="variadic"),),
+        attributes={"recipe": Attribute("object", required=True)},
+    ),
+    infer=lambda *inputs, recipe: recipe.types(*inputs),
+    expand=lambda b, *inputs, recipe: recipe.build(b, *inputs),
 )
 
 
