@@ -22,6 +22,8 @@ MODEL = parse("""
     { y = Add(x, w) z = Gather(c, i) }""")
 MODEL.producer_name, MODEL.model_version, MODEL.doc_string = "tests", 3, "two outputs"
 onnx.helper.set_model_props(MODEL, {"labels": "a\nb"})
+MODEL.graph.input[2].type.tensor_type.shape.dim[0].dim_param = "?"
+MODEL.graph.output[1].type.tensor_type.shape.dim[0].dim_param = "?"
 BYTES = MODEL.SerializeToString()
 FEEDS = {"x": np.ones((3, 2), np.float32), "i": np.array([1, 0])}
 

@@ -192,14 +192,17 @@ def _warn_of_others(providers: Providers | None) -> None:
 
 def _describe(graph: opruntime.Graph, session: opruntime.Session) -> list[list[NodeArg]]:
     """The inputs, the outputs, and the inputs that have a default."""
-    described = [
-        [NodeArg(info.name, info.type, tuple(info.shape)) for info in infos]
-        for infos in (session.get_inputs(), session.get_outputs())
-    ]
+
+    def argument(name: str, type_: str, shape: Sequence[int | str | None]) -> NodeArg:
+        marks = graph.metadata.fields.get("placeholder_sizes", {}).get(name, {})
+        return NodeArg(name, type_, tuple(marks.get(axis) if size is None else size for axis, size in enumerate(shape)))
+
+    groups = session.get_inputs(), session.get_outputs()
+    described = [[argument(info.name, info.type, info.shape) for info in infos] for infos in groups]
     # Before IR version 4 every initializer had to be an input, so that being one meant nothing.
     names = graph.defaults if graph.metadata.fields.get("ir_version", 4) >= 4 else ()
     values = map(graph.value, names)
-    return [*described, [NodeArg(value.name, value.type.onnx_name, tuple(value.shape or ())) for value in values]]
+    return [*described, [argument(value.name, value.type.onnx_name, value.shape or ()) for value in values]]
 
 
 def _model_metadata(graph: opruntime.Graph) -> ModelMetadata:

@@ -93,9 +93,16 @@ def read_metadata(model: onnx.ModelProto) -> Metadata:
         graph_doc_string=text(graph.doc_string),
         graph_metadata_props={text(entry.key): text(entry.value) for entry in graph.metadata_props},
         value_doc_strings={v.name: text(v.doc_string) for v in (*graph.input, *graph.output) if v.doc_string},
+        placeholder_sizes={v.name: found for v in (*graph.input, *graph.output) if (found := _placeholders(v))},
     )
     declared = {info.name: type_ for info in graph.output if (type_ := declared_type(info)) is not None}
     return Metadata(text(graph.name) or "graph", {name: value for name, value in fields.items() if value}, declared)
+
+
+def _placeholders(info: onnx.ValueInfoProto) -> dict[int, str]:
+    """By axis, the names that only mark a size as open. Some programs tell an open size by its being a string."""
+    sizes = enumerate(info.type.tensor_type.shape.dim)
+    return {axis: size.dim_param for axis, size in sizes if size.dim_param in ("?", "-1")}
 
 
 def write_metadata(metadata: Metadata, model: onnx.ModelProto) -> None:

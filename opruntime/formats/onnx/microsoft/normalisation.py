@@ -1,4 +1,4 @@
-"""Layer normalisations, with a residual sum or BERT's embeddings fused in. Sums of narrow floats are in float32."""
+"""Layer normalisations, with a residual sum or BERT's embeddings fused in."""
 
 import functools
 import operator
@@ -14,8 +14,8 @@ from opruntime.ops.common import cast, int_vector, size_of, widen, zeros_like
 from opruntime.ops.layers.normalisation import inverse_root
 
 
-def _sum(b: Builder, *terms: Value | None) -> Value:
-    return functools.reduce(operator.add, (widen(b, term) for term in terms if term is not None))
+def _sum(*terms: Value | None) -> Value:
+    return functools.reduce(operator.add, filter(None, terms))
 
 
 def _inverse_rms(b: Builder, x: Value, axis: int, epsilon: float) -> Value:
@@ -43,19 +43,19 @@ def _skip(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Value, ...]:
-    total = _sum(b, input, bias, skip)
-    y, *statistics = b.LayerNormalization(total, widen(b, gamma), beta and widen(b, beta), epsilon=epsilon, outputs=3)
-    return cast(b, y, input.dtype), *statistics, cast(b, total, input.dtype)
+    total = _sum(input, bias, skip)
+    y, *statistics = b.LayerNormalization(total, gamma, beta, epsilon=epsilon, outputs=3)
+    return y, *statistics, total
 
 
 @translation("SkipSimplifiedLayerNormalization")
 def _skip_simplified(
     b: Builder, input: Value, skip: Value, gamma: Value, bias: Value | None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    total = _sum(b, input, bias, skip)
+    total = _sum(input, bias, skip)
     y = b.RMSNormalization(total, gamma, epsilon=epsilon)
     inverse = cast(b, _inverse_rms(b, total, -1, epsilon), FLOAT32)
-    return y, zeros_like(b, inverse), inverse, cast(b, total, input.dtype)
+    return y, zeros_like(b, inverse), inverse, total
 
 
 def _first_rows(b: Builder, table: Value, ids: Value) -> Value:
@@ -96,9 +96,9 @@ def _embed(
         positions = _first_rows(b, position_embedding, input_ids)
     else:
         positions = b.Gather(position_embedding, position_ids)
-    total = _sum(b, b.Gather(word_embedding, input_ids), positions, _segments(b, segment_embedding, segment_ids))
-    y = b.LayerNormalization(total, widen(b, gamma), widen(b, beta), epsilon=epsilon)
-    return cast(b, y, gamma.dtype), _lengths(b, input_ids, mask), cast(b, total, gamma.dtype)
+    total = _sum(b.Gather(word_embedding, input_ids), positions, _segments(b, segment_embedding, segment_ids))
+    y = b.LayerNormalization(total, gamma, beta, epsilon=epsilon)
+    return y, _lengths(b, input_ids, mask), total
 
 
 @translation("QEmbedLayerNormalization")
@@ -129,4 +129,4 @@ def _quantised_embed(
         x and b.DequantizeLinear(x, *scales_and_zero_points[position :: len(picked)])
         for position, x in enumerate(picked)
     )
-    return b.LayerNormalization(_sum(b, *terms), scale, bias, epsilon=epsilon), _lengths(b, input_ids, mask)
+    return b.LayerNormalization(_sum(*terms), scale, bias, epsilon=epsilon), _lengths(b, input_ids, mask)

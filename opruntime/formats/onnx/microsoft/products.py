@@ -95,11 +95,8 @@ def _fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Value:
-    left, right = _oriented(b, A, transA, transBatchA), _oriented(b, B, transB, transBatchB)
-    if alpha == 1:
-        return left @ right
-    # alpha may be what keeps a float16 product in range, so the product is not rounded before it.
-    return cast(b, (widen(b, left) @ widen(b, right)) * alpha, A.dtype)
+    product = _oriented(b, A, transA, transBatchA) @ _oriented(b, B, transB, transBatchB)
+    return product if alpha == 1 else product * alpha
 
 
 @translation("MatMulInteger16")
