@@ -24,7 +24,7 @@ _PI_LOW = math.sin(math.pi)  # what a float64 pi lacks
 _LARGEST_ANGLE = 1e8  # beyond it, the NumPy tier reduces the angle
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = x.k.fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = x.k.fma(total, x, coefficient)
@@ -36,7 +36,7 @@ def exp(x: Expr) -> Expr:
     x = k.at_most(k.at_least(x, -110.0), 89.0)  # these still underflow to 0 and overflow to infinity
     exponent = k.math("roundeven", x * math.log2(math.e))
     rest = k.fma(exponent, -_LN2_LOW, k.fma(exponent, -_LN2_HIGH, x))
-    mantissa = k.fma(_polynomial(rest, _EXPM1_OVER_X), rest, 1.0)
+    mantissa = k.fma(polynomial(rest, _EXPM1_OVER_X), rest, 1.0)
     if k.machine.has_avx512 and x.lanes == 16:
         return k.intrinsic("x86.avx512.mask.scalef.ps.512", x, mantissa, exponent, x, "i16 -1", "i32 4")
     whole = exponent.to(I32)
@@ -51,7 +51,7 @@ def sigmoid(x: Expr) -> Expr:
 def _odd_ratio(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
     """An odd function that levels off at exactly 1."""
     k, square = x.k, x * x
-    ratio = x * _polynomial(square, above) / _polynomial(square, below)
+    ratio = x * polynomial(square, above) / polynomial(square, below)
     ratio = k.select(square > limit * limit, x, ratio)
     return k.at_most(k.at_least(ratio, -1.0), 1.0)
 
@@ -72,7 +72,7 @@ def log(x: Expr) -> Expr:
     mantissa = (bits - (exponent << 23)).reinterpret(F32)
     scale = k.select(tiny, exponent - 23, exponent).to(F32)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
-    result = k.fma(scale, _LN2_HIGH, k.fma(ratio, _polynomial(ratio * ratio, _TWICE_ATANH_OVER_X), scale * _LN2_LOW))
+    result = k.fma(scale, _LN2_HIGH, k.fma(ratio, polynomial(ratio * ratio, _TWICE_ATANH_OVER_X), scale * _LN2_LOW))
     special = k.select(x < 0.0, math.nan, k.select(x.equals(0.0), -math.inf, x))
     return k.select((x > 0.0) & (x < math.inf), result, special)
 
@@ -84,7 +84,7 @@ def log1p(x: Expr) -> Expr:
 
 
 def expm1(x: Expr) -> Expr:
-    return x.k.select(x.k.math("fabs", x) < math.log(2) / 2, _polynomial(x, _EXPM1_OVER_X) * x, exp(x) - 1.0)
+    return x.k.select(x.k.math("fabs", x) < math.log(2) / 2, polynomial(x, _EXPM1_OVER_X) * x, exp(x) - 1.0)
 
 
 def sin(x: Expr, quarter_turns: int = 0) -> Expr:
@@ -96,7 +96,7 @@ def sin(x: Expr, quarter_turns: int = 0) -> Expr:
     multiple = half_turns - quarter_turns / 2
     rest = k.fma(multiple, -_PI_LOW, k.fma(multiple, -math.pi, wide)).to(F32)
     sign = half_turns.to(I32) << 31
-    sine = k.at_most(k.at_least(rest * _polynomial(rest * rest, _SIN_OVER_X), -1.0), 1.0)  # Acos would mind a last bit
+    sine = k.at_most(k.at_least(rest * polynomial(rest * rest, _SIN_OVER_X), -1.0), 1.0)  # Acos would mind a last bit
     return (sine.reinterpret(I32) ^ sign).reinterpret(F32)
 
 

@@ -17,3 +17,6 @@ WINOGRAD = True
 
 CONCAT_IN_PLACE = True
 """A Concat's inputs are written straight into their slices."""
+
+ATTENTION = True
+"""Attention runs as one kernel, which keeps no matrix of scores."""
