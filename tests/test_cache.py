@@ -39,7 +39,7 @@ def compilations(folder, monkeypatch):
 
 
 def test_a_warm_cache_compiles_nothing(compilations, folder):
-    assert compilations() == len(list(folder.iterdir())) > 0
+    assert compilations() == len(list(folder.glob("k*"))) > 0
     assert compilations() == 0
 
 
@@ -56,7 +56,7 @@ def test_machines_that_differ_in_any_way_share_no_entry(compilations, monkeypatc
 
 def test_damaged_entries_are_compiled_again_and_replaced(compilations, folder):
     count = compilations()
-    flipped, truncated, misnamed, *rest = sorted(folder.iterdir())
+    flipped, truncated, misnamed, *rest = sorted(folder.glob("k*"))
     misnamed.write_bytes(flipped.read_bytes())
     flipped.write_bytes(flipped.read_bytes()[:-1] + b"\xff")
     truncated.write_bytes(truncated.read_bytes()[:100])

@@ -13,8 +13,9 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports death by SIGINT and 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 1 for a bad model or file or a failed check, and with 2 for bad usage."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a pipe or file would get the locale's encoding: cp1252 on Windows
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
     try:
         from opruntime.cli.app import app
 

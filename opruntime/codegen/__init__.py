@@ -2,5 +2,5 @@
 
 The kernels themselves are in `kinds`. The modules beside it are what they are written in (`language`, `functions`,
 `fusion`, `kernel`), launched with (`arguments`, `schedules`, `recipes`, `structs`), compiled by (`machine`, `compiler`,
-`lock`) and run by (`team`).
+`llvm`, `generator`, `lock`), loaded by (`elf`, `executable_memory`) and run by (`team`).
 """

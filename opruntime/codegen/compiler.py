@@ -1,21 +1,27 @@
-"""From a routine to machine code in this process. Code is compiled once, kept on disk, and never unloaded."""
+"""From a routine to machine code in this process. Code is compiled once, kept on disk, and never unloaded.
 
-import ctypes
-import functools
+On Linux it is kept as a linked image, so a process that finds all its kernels in the cache never loads LLVM.
+"""
+
+import contextvars
 import hashlib
 import json
+import os
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from opruntime import cache
+from opruntime.codegen import elf, executable_memory
 from opruntime.codegen.arguments import Parameter
+from opruntime.codegen.generator import GENERATOR
 from opruntime.codegen.kernel import Routine, Task
 from opruntime.codegen.lock import planning_lock
 from opruntime.codegen.machine import Machine
+from opruntime.kernels import pool
 
-# A routine's code follows from its fields and this package's source, so a cached one need not even be written out.
-_GENERATOR = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
 _loaded: dict[tuple[Routine, Machine], "Compiled"] = {}
 
 
@@ -27,78 +33,87 @@ class Compiled:
 
 
 def load(routine: Routine, machine: Machine) -> Compiled:
-    if (routine, machine) not in _loaded:
-        with planning_lock:
-            _loaded[routine, machine] = _loaded.get((routine, machine)) or _link(routine, machine)
-    return _loaded[routine, machine]
+    return _loaded.get((routine, machine)) or load_all([routine], machine)[0]
+
+
+def load_all(routines: Iterable[Routine], machine: Machine) -> list[Compiled]:
+    """Quicker than loading them in turn: those that are not in the cache are compiled on all cores."""
+    routines = list(routines)
+    with planning_lock:
+        if missing := [routine for routine in dict.fromkeys(routines) if (routine, machine) not in _loaded]:
+            _loaded.update(zip([(routine, machine) for routine in missing], _link(missing, machine)))
+    return [_loaded[routine, machine] for routine in routines]
 
 
 def compile_object(source: str, machine: Machine, assembly: bool = False) -> Any:
     """The object code for any machine, or its assembly text."""
-    from llvmlite import binding
+    from opruntime.codegen import llvm
 
-    target = _target(machine)
-    module = binding.parse_assembly(source)
-    module.triple, module.data_layout = machine.triple, str(target.target_data)
-    module.verify()
-    # The kernels are vectorised and unrolled as written, so a few clean-up passes do what a full pipeline would.
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, binding.create_pass_builder(target, binding.create_pipeline_tuning_options(speed_level=1)))
-    return target.emit_assembly(module) if assembly else target.emit_object(module)
+    return (llvm.assembly if assembly else llvm.compile_object)(source, machine, _takes_images(machine))
 
 
-def _link(routine: Routine, machine: Machine) -> Compiled:
-    """A cache entry is a line of JSON with the routine's interface, then its object code."""
-    from llvmlite import __version__, binding
+def _takes_images(machine: Machine) -> bool:
+    return "linux" in machine.triple
 
+
+def _link(routines: Sequence[Routine], machine: Machine) -> list[Compiled]:
+    """A cache entry is a line of JSON with the routine's interface, then its image or else its object code."""
+    # A routine's code follows from its fields and the generator, so a cached one need not even be written out.
     whole_machine = (type(machine), vars(machine) | {"features": sorted(machine.features)})  # a set's order varies
-    identity = (_GENERATOR, __version__, whole_machine, routine)
-    name = "k" + hashlib.sha256(repr(identity).encode()).hexdigest()
-    entry = cache.read(name)
-    if entry is None:
-        function = routine.function(machine)
-        interface = (list(function.interface), function.may_fault) if isinstance(function, Task) else ([], False)
-        entry = json.dumps(interface).encode() + b"\n" + compile_object(function.source(name), machine)
-        cache.write(name, entry)
-    header, _, code = entry.partition(b"\n")
-    parameters, may_fault = json.loads(header)
-    engine = _engine()
-    engine.add_object_file(binding.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    return Compiled(
-        engine.get_function_address(name),
-        tuple(Parameter(source, tuple(path), is_pointer) for source, path, is_pointer in parameters),
-        may_fault,
-    )
+    prefix = repr((GENERATOR, whole_machine))
+    names = ["k" + hashlib.sha256(f"{prefix}{routine!r}".encode()).hexdigest() for routine in routines]
+    named = dict(zip(names, routines))
+    if folder := os.environ.get("OPRUNTIME_DUMP_DIR"):
+        _dump(named, machine, Path(folder))
+    entries = {name: entry for name in named if (entry := cache.read(name)) is not None}
+    if len(entries) < len(named):
+        entries |= _compile({name: routine for name, routine in named.items() if name not in entries}, machine)
+
+    interfaces, images, addresses = {}, {}, {}
+    for name, entry in entries.items():
+        header, _, code = entry.partition(b"\n")
+        listed, may_fault, is_image = json.loads(header)
+        interfaces[name] = tuple(Parameter(source, tuple(path), pointer) for source, path, pointer in listed), may_fault
+        if is_image:
+            images[name] = code
+        else:
+            from opruntime.codegen import llvm
+
+            addresses[name] = llvm.link(code, name)
+    if images:
+        addresses.update(zip(images, executable_memory.place(list(images.values()))))
+    return [Compiled(addresses[name], *interfaces[name]) for name in names]
 
 
-@functools.cache
-def _target(machine: Machine) -> Any:
-    from llvmlite import binding
+def _compile(named: dict[str, Routine], machine: Machine) -> dict[str, bytes]:
+    """All sources are written first. A thread that ran Python meanwhile would hold up each call into LLVM."""
+    from opruntime.codegen import llvm
 
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    # Naming the processor turns on all that its kind can have, so those that this one lacks are turned off by name.
-    absent = (
-        binding.get_host_cpu_features().keys() - machine.features if machine.cpu == binding.get_host_cpu_name() else ()
-    )
-    features = ",".join([*(f"-{name}" for name in sorted(absent)), *(f"+{name}" for name in sorted(machine.features))])
-    return binding.Target.from_triple(machine.triple).create_target_machine(machine.cpu, features, opt=2, jit=True)
+    functions = {name: routine.function(machine) for name, routine in named.items()}
+    longest_first = sorted(((f.source(name), name) for name, f in functions.items()), key=lambda pair: -len(pair[0]))
+    entries = {}
+
+    def compile_some(part: slice) -> None:
+        for source, name in longest_first[part]:
+            image = elf.link(compile_object(source, machine)) if _takes_images(machine) else None
+            function = functions[name]
+            interface = (list(function.interface), function.may_fault) if isinstance(function, Task) else ([], False)
+            header = json.dumps([*interface, image is not None]).encode()
+            entries[name] = header + b"\n" + (image or llvm.compile_object(source, machine))
+            cache.write(name, entries[name])
+
+    context = contextvars.copy_context()
+    context.run(pool.threads.set, pool.default_threads())
+    context.run(pool.parallel_for, len(named), compile_some, len(named) * pool.GRAIN, chunk=1)
+    return entries
 
 
-@functools.cache
-def _engine() -> Any:
-    from llvmlite import binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    target = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target)
-    # A worker may still be inside the engine's code when the interpreter exits, so the engine is never freed.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    return engine
+def _dump(named: dict[str, Routine], machine: Machine, folder: Path) -> None:
+    for name, routine in named.items():
+        stem, source = folder / f"{type(routine).__name__}-{name[1:13]}", routine.function(machine).source(name)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stem.with_suffix(".ll").write_text(f"; {routine!r}\n{source}\n", encoding="utf-8")
+            stem.with_suffix(".s").write_text(compile_object(source, machine, assembly=True), encoding="utf-8")
+        except OSError as error:
+            warnings.warn(f"nothing can be written in OPRUNTIME_DUMP_DIR: {error.strerror}", RuntimeWarning, 1)

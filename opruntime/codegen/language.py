@@ -10,6 +10,7 @@ numbers ever reach the source, never a model's text.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ from opruntime.codegen.machine import Machine
 
 BOOL, U8, I32, I64, F32, F64 = map(np.dtype, (np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64))
 F16 = np.dtype(np.float16)
+_PAGE = 4096  # the smallest that any system protects
 
 
 def type_text(dtype: np.dtype, lanes: int = 0) -> str:
@@ -182,19 +184,47 @@ class Pointer:
         return self.k.compute(f"ptrtoint {self.typed} to i64", I64)
 
     def load(self, lanes: int = 0, mask: Expr | None = None, otherwise: Any = 0) -> Expr:
-        """Lanes outside the mask touch no memory, and read as `otherwise`."""
+        """Lanes outside the mask never fault, and read as `otherwise`."""
         k, rest = self.k, self.k.constant(otherwise, self._stored, lanes)
         if mask is None:
             value = k.compute(f"load {rest.type}, {self.typed}, align {self.dtype.itemsize}", rest.dtype, lanes)
         else:
-            value = k.intrinsic(f"masked.load.{rest.suffix}.p0", rest, self, mask, rest)
+            value = self._load_some(mask, rest)
         return value.to(self.dtype)
+
+    def _load_some(self, mask: Expr, rest: Expr) -> Expr:
+        """Without an instruction for it, LLVM branches on every lane. But a vector that lies in one page, of which
+        some lane is wanted, cannot fault, so nearly always all of it is loaded and the rest dropped.
+        """
+        k, itemsize = self.k, self.dtype.itemsize
+
+        def exactly() -> Expr:
+            return k.intrinsic(f"masked.load.{rest.suffix}.p0", rest, self, mask, rest)
+
+        def widely() -> Expr:  # volatile, so that LLVM concludes nothing from the lanes past the end
+            whole = k.compute(f"load volatile {rest.type}, {self.typed}, align {itemsize}", rest.dtype, rest.lanes)
+            return k.select(mask, whole, rest)
+
+        if k.machine.masks(self.dtype):
+            return exactly()
+        value, in_one_page = k.variable(rest), (self.address & _PAGE - 1) <= _PAGE - rest.lanes * itemsize
+        k.either(
+            in_one_page & mask.any(),
+            lambda: setattr(value, "value", widely()),
+            lambda: setattr(value, "value", exactly()),
+            likely=True,
+        )
+        return value.value
 
     def store(self, value: Any, mask: Expr | None = None, stream: bool = False) -> None:
         """`stream` bypasses the caches. It needs a whole, aligned vector, and `fence` before the task ends."""
         value = (value if isinstance(value, Expr) else self.k.constant(value, self.dtype)).to(self._stored)
         if mask is not None:
-            self.k.intrinsic(f"masked.store.{value.suffix}.p0", None, value, self, mask)
+            some = functools.partial(self.k.intrinsic, f"masked.store.{value.suffix}.p0", None, value, self, mask)
+            if self.k.machine.masks(self.dtype):
+                some()
+            else:  # the other lanes may be another thread's, so only a full mask saves the branch on every lane
+                self.k.either((~mask).any(), some, lambda: self.store(value))
         elif stream:
             alignment = value.lanes * value.dtype.itemsize
             self.k.write(f"store {value.typed}, {self.typed}, align {alignment}, !nontemporal !0")
@@ -250,8 +280,9 @@ class Function:
     def source(self, name: str) -> str:
         header = f"define void @{name}({', '.join(parameter.typed for parameter in self.parameters)}) #0 {{"
         # Without the width, LLVM splits 512-bit vectors in two on processors that prefer 256.
-        footer = 'attributes #0 = { nounwind "no-builtins" "min-legal-vector-width"="512" }\n!0 = !{i32 1}'
-        return "\n".join([header, *self._entry, *self._lines, "ret void", "}", *self._declarations, footer])
+        footer = 'attributes #0 = { nounwind "no-builtins" "min-legal-vector-width"="512" }'
+        metadata = '!0 = !{i32 1}\n!1 = !{!"branch_weights", i32 100, i32 1}'
+        return "\n".join([header, *self._entry, *self._lines, "ret void", "}", *self._declarations, footer, metadata])
 
     # Instructions
 
@@ -376,9 +407,12 @@ class Function:
         yield
         self.write(f"br label %{after}\n{after}:")
 
-    def either(self, condition: Expr, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+    def either(
+        self, condition: Expr, then: Callable[[], object], otherwise: Callable[[], object], likely: bool = False
+    ) -> None:
+        """With `likely`, the other branch is moved out of the way."""
         yes, no, after = self._labels(3)
-        self.write(f"br {condition.typed}, label %{yes}, label %{no}\n{yes}:")
+        self.write(f"br {condition.typed}, label %{yes}, label %{no}{', !prof !1' if likely else ''}\n{yes}:")
         then()
         self.write(f"br label %{after}\n{no}:")
         otherwise()

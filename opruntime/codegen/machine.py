@@ -1,13 +1,19 @@
 """The processor that code is generated for."""
 
 import functools
+import hashlib
+import json
 import os
+import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from opruntime import cache
+from opruntime.codegen import executable_memory
+from opruntime.codegen.generator import GENERATOR
 from opruntime.errors import Error
+from opruntime.kernels import system
 
 CACHE_LINE = 64
 
@@ -29,17 +35,16 @@ class Machine:
         return self.features >= {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 
     @property
-    def is_supported(self) -> bool:
-        """Whether the kernels' vector operations are all instructions here. Elsewhere the NumPy tier runs alone."""
-        return self.features >= {"avx2", "fma"} or self.triple.startswith(("aarch64", "arm64"))
-
-    @property
     def vector_bytes(self) -> int:
         return 64 if self.has_avx512 else 32 if self.is_x86 else 16
 
     @property
     def registers(self) -> int:
         return 16 if self.is_x86 and not self.has_avx512 else 32
+
+    def masks(self, dtype: np.dtype) -> bool:
+        """Whether one instruction loads or stores some lanes of a vector and leaves the others."""
+        return self.has_avx512 or (self.is_x86 and dtype.itemsize >= 4)
 
     def lanes(self, dtype: np.dtype) -> int:
         """Elements in a vector. Narrow types count as 32 bits wide, since they meet floats in one program."""
@@ -51,22 +56,44 @@ def current() -> Machine:
     return _machine(os.environ.get("OPRUNTIME_ISA", ""))
 
 
+def why_unsupported(machine: Machine) -> str | None:
+    """Why generated code cannot run in this process now, if it cannot. Then the NumPy tier runs alone."""
+    if not machine.is_x86 and not machine.triple.startswith(("aarch64", "arm64")):
+        return f"code is generated for x86-64 and AArch64, and this processor is {machine.triple.partition('-')[0]}"
+    if machine.is_x86 and (missing := [name for name in ("avx2", "fma", "f16c") if name not in machine.features]):
+        return f"the processor lacks {', '.join(missing).upper()}"
+    return None if executable_memory.is_allowed() else executable_memory.DENIED
+
+
+@functools.cache
+def warn_of_fallback(reason: str) -> None:
+    """Once for each reason."""
+    warnings.warn(f"{reason}, so opruntime computes with NumPy, which is several times slower", RuntimeWarning, 1)
+
+
 @functools.cache
 def _machine(isa: str) -> Machine:
-    from llvmlite import binding
-
     if isa not in ("", "avx2"):
         raise Error(f"OPRUNTIME_ISA may be 'avx2' or unset, not {isa!r}")
-    triple, cpu = binding.get_process_triple(), binding.get_host_cpu_name()
-    features = frozenset(name for name, present in binding.get_host_cpu_features().items() if present)
+    triple, cpu, listed = _as_llvm_sees_it()
+    features = frozenset(listed)
+    if triple.startswith(("aarch64", "arm64")):
+        features |= system.arm_features()  # LLVM does not report these
     if isa == "avx2" and "avx2" in features:
         cpu, features = "x86-64-v3", features & {"avx", "avx2", "fma", "f16c", "bmi", "bmi2"}
-    return Machine(triple, cpu, features, _cache_bytes(2, Machine.level2_bytes), _cache_bytes(3, Machine.level3_bytes))
+    level2, level3 = system.cache_bytes(2) or Machine.level2_bytes, system.cache_bytes(3) or Machine.level3_bytes
+    return Machine(triple, cpu, features, level2, level3)
 
 
-def _cache_bytes(level: int, usual: int) -> int:
-    size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{level}/size")
-    try:
-        return int(size.read_text().strip().removesuffix("K")) << 10
-    except (OSError, ValueError):
-        return usual
+def _as_llvm_sees_it() -> tuple[str, str, list[str]]:
+    """Loading LLVM is slow, so its answer is kept in the cache, under all that the system says of the processor."""
+    identity = system.processor_identity()
+    key = identity and "h" + hashlib.sha256(f"{GENERATOR}{identity}".encode()).hexdigest()
+    if key and (stored := cache.read(key)):
+        return json.loads(stored)
+    from opruntime.codegen import llvm
+
+    answer = llvm.host()
+    if key:
+        cache.write(key, json.dumps(answer).encode())
+    return answer

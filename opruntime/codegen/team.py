@@ -19,7 +19,7 @@ from opruntime.codegen import atomics, compiler
 from opruntime.codegen.kernel import ADDRESS, LENGTH, TASKS, Routine
 from opruntime.codegen.language import I64, Expr, Function, Pointer
 from opruntime.codegen.machine import Machine
-from opruntime.kernels import memory, pool
+from opruntime.kernels import memory, pool, system
 
 MOST_THREADS = 256
 _LINE = 16  # words; two cache lines, since processors fetch them in pairs
@@ -34,7 +34,7 @@ _WANTED = _AWAKE + 1  # counts the times that a leader has relied on that
 _JOB = 4 * _LINE  # the six arguments of `Runner.run`
 _THREADS = _JOB + 5  # the last of them
 _EPOCH = _JOB + 8  # counts the tables
-_YIELD = _JOB + 9  # the address of sched_yield, or 0
+_YIELD = _JOB + 9  # the address of the system's function that yields the core
 _CURSORS = 5 * _LINE  # a line for each member, with the next task of its range
 
 _IDLE_SPINS = 20_000  # some 400 microseconds: long enough to bridge the NumPy steps and calls between two tables
@@ -46,7 +46,7 @@ def _wait_until(k: Function, team: Pointer, ready: Callable[[], Expr]) -> None:
     with k.repeat(lambda: ~ready()):
         atomics.pause(k)
         spins.value += 1
-        with k.when((spins.value > _PATIENT_SPINS) & team[_YIELD].differs(0)):
+        with k.when(spins.value > _PATIENT_SPINS):
             k.call(team[_YIELD])
 
 
@@ -144,6 +144,11 @@ class Alone(Routine):
             place.value += record[LENGTH] * 8
 
 
+def routines(threads: int) -> list[Routine]:
+    """What a Runner loads, for a caller that compiles it together with its kernels."""
+    return [Alone(), Lead(), Follow()] if threads > 1 else [Alone()]
+
+
 @functools.cache
 def _callable(routine: Routine, machine: Machine) -> Any:
     signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * routine.parameter_count)
@@ -156,8 +161,7 @@ class _Team:
         self.ticket = -1
         array = memory.permanent((_CURSORS + MOST_THREADS * _LINE) * 8).view(np.int64)
         array[:] = 0
-        if os.name == "posix":
-            array[_YIELD] = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
+        array[_YIELD] = ctypes.cast(system.yielder(), ctypes.c_void_p).value or 0
         self.words, self.address = array.data, array.ctypes.data
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.kernels import memory
+from opruntime.kernels import memory, system
 from opruntime.kernels.pool import parallel_for
 
 _SMALL_PRODUCT = 1 << 18  # multiplications below which BLAS stays on one thread anyway
@@ -37,7 +37,8 @@ def single_threaded() -> Iterator[None]:
             _restore.enter_context(_controller().limit(limits=1))
         _users += 1
     try:
-        yield
+        with system.blas_on_this_thread():
+            yield
     finally:
         with _lock:
             _users -= 1

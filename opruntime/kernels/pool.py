@@ -8,14 +8,13 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from pathlib import Path
 
 import numpy as np
 
+from opruntime.kernels import system
+
 GRAIN = 1 << 17  # elements below which handing work to another thread costs more than it saves
 _CHUNKS_PER_THREAD = 4  # cores drift in speed, so threads claim several smaller chunks as they go
-_CONTROL_GROUPS = "/sys/fs/cgroup"
-_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])  # versions 2 and 1
 
 threads: ContextVar[int] = ContextVar("threads", default=1)
 """How many threads the current run may use, the caller's included."""
@@ -30,27 +29,21 @@ _current_cpu = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else N
 _avoided: tuple[int, int] | None = None
 
 
-def available_cpus() -> int:
-    """The CPUs that this process may use: those that it may run on, or fewer if its container has a quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in _QUOTA_FILES:
-        with contextlib.suppress(OSError, ValueError):  # no such control group, or "max"
-            quota, period = map(int, " ".join(Path(_CONTROL_GROUPS, name).read_text() for name in files).split())
-            count = min(count, -(-quota // period)) if quota > 0 else count
-    return count
+def default_threads() -> int:
+    return system.usable_cpus()
 
 
 def submit(job: Callable[[], object], copies: int) -> None:
-    """Ask that many workers to call `job`. They may come late, so the caller must be able to finish alone."""
+    """Ask that many workers to call `job`. They may come late or never, so the caller must be able to finish alone."""
     if len(_workers) < copies:
-        with _growing:
+        with _growing, contextlib.suppress(RuntimeError, MemoryError):  # the system has no more threads to give
             while len(_workers) < copies:
                 worker = threading.Thread(target=_serve, args=(_jobs,), name="opruntime", daemon=True)
                 worker.start()
                 _workers.append(worker)
     _keep_off_this_cpu()
     submissions.value += 1
-    for _ in range(copies):
+    for _ in range(min(copies, len(_workers))):
         _jobs.put(job)
 
 
@@ -107,8 +100,9 @@ class _SharedJob:
 
 def _serve(jobs: queue.SimpleQueue[Callable[[], object]]) -> None:
     np.seterr(all="ignore")
-    while True:
-        jobs.get()()
+    with system.blas_on_this_thread():
+        while True:
+            jobs.get()()
 
 
 def _forget_workers() -> None:

@@ -101,15 +101,21 @@ class Program:
 
     @collector.paused()
     def _tune(self, inputs: Sequence[Any], examples: dict[str, tuple[int, ...]]) -> Plan | None:
-        from opruntime.codegen import machine
+        from opruntime.codegen import executable_memory, machine
         from opruntime.runtime.tuning import tuned_plan
 
         host = machine.current()
+        if reason := machine.why_unsupported(host):
+            machine.warn_of_fallback(reason)
+            return None
         ranks = [value.rank if value.has_rank else None for value in self._problem.inputs]
         for position in self._open_ranks:
             ranks[position] = inputs[position].ndim
         try:
-            return tuned_plan(self._problem, kernel_for, host, ranks, examples) if host.is_supported else None
+            return tuned_plan(self._problem, kernel_for, host, ranks, examples)
+        except executable_memory.DeniedError as error:
+            machine.warn_of_fallback(str(error))
+            return None
         except (Error, PlanDoesNotApplyError, OverflowError, MemoryError):
             return None  # bets can contradict a model that is sound; if it is not, the plain plan says why
 

@@ -55,7 +55,7 @@ class Session:
         if kernels not in ("auto", "numpy"):
             raise Error(f'kernels must be "auto" or "numpy", not {kernels!r}')
         self._graph, self._arguments = graph, (threads, kernels)
-        self._settings = Settings(int(threads or pool.available_cpus()), generates=kernels == "auto")
+        self._settings = Settings(int(threads or pool.default_threads()), generates=kernels == "auto")
         self._calls: dict[tuple[Any, ...], _Call] = {}
         self._programs: dict[tuple[Any, ...], Program] = {}
         """Calls that differ only in the order of their feeds share a program."""

@@ -114,7 +114,7 @@ def test_a_tiny_problem_loads_no_compiler():
         session = opruntime.Session(layer())
         for count in (4, 4000):
             session.run(None, {"x": rows(count)})
-            print("llvmlite" in sys.modules)
+            print("opruntime.codegen.compiler" in sys.modules)
     """)
     assert printed.split() == ["False", "True"]
 

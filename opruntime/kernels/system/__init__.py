@@ -1,0 +1,19 @@
+"""What the operating system says of the processor. Each system's module has the same functions.
+
+Where cores differ, all of it is about the performance cores. A launch ends when its slowest task does, so by default
+the efficiency cores are left alone.
+"""
+
+import contextlib
+import sys
+
+if sys.platform == "win32":
+    from opruntime.kernels.system import windows as _here
+elif sys.platform == "darwin":
+    from opruntime.kernels.system import macos as _here
+else:
+    from opruntime.kernels.system import linux as _here
+
+usable_cpus, cache_bytes, arm_features = _here.usable_cpus, _here.cache_bytes, _here.arm_features
+processor_identity, yielder = _here.processor_identity, _here.yielder
+blas_on_this_thread = getattr(_here, "blas_on_this_thread", contextlib.nullcontext)
