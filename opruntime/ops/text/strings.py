@@ -1,7 +1,6 @@
 """Operators on strings, which are object arrays of str."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ from opruntime.errors import Error
 from opruntime.ir import Attribute, Dim, NoGradient, TensorType, Value, dims, register, shapes
 from opruntime.ir.types import STRING
 from opruntime.kernels import memory
+from opruntime.kernels.regular_expressions import Automaton
 
 _TEXT = NoGradient("it works on strings", zero=True)
 
@@ -85,15 +85,10 @@ register(
 
 
 @functools.lru_cache(maxsize=32)
-def _compile(pattern: str | None) -> re.Pattern[str]:
-    """ONNX specifies RE2's syntax. It also matches in linear time, where `re` can be made to run for ever."""
-    import re2
-
-    options = re2.Options()
-    options.log_errors = False
+def _compile(pattern: str | None) -> Automaton:
     try:
-        return re2.compile(pattern or "", options)
-    except re2.error as error:
+        return Automaton(pattern or "")
+    except Error as error:
         raise Error(f"pattern {pattern!r:.80} is not valid RE2 syntax: {error}") from None
 
 
@@ -103,9 +98,8 @@ def _infer_match(x: Value, *, pattern: str | None) -> TensorType:
 
 
 def _match(x: np.ndarray, *, pattern: str | None) -> np.ndarray:
-    """A call into RE2 costs microseconds, so each distinct string makes one, as bytes, which it takes faster."""
-    match, texts = _compile(pattern).fullmatch, x.ravel().tolist()
-    matching = {text for text in set(texts) if match(text.encode())}
+    texts = x.ravel().tolist()
+    matching = set(filter(_compile(pattern).matches, set(texts)))
     return np.fromiter(map(matching.__contains__, texts), bool, x.size).reshape(x.shape)
 
 
