@@ -32,6 +32,8 @@ MODULES = {
     "BitwiseOr": ["elementwise.logic"],
     "BitwiseXor": ["elementwise.logic"],
     "BlackmanWindow": ["signal.spectral_filters"],
+    "BlockQuantizedGather": ["quantised.blocks"],
+    "BlockQuantizedMatMul": ["quantised.blocks"],
     "Cast": ["elementwise.casting"],
     "CastLike": ["elementwise.casting"],
     "CastMap": ["ml.maps"],

@@ -68,7 +68,7 @@ def _convert_cast(b: Builder, node: Node, x: Value) -> Value:
 
 def _convert_body(body: Graph, captured: Sequence[Value | None]) -> Graph:
     own = body.inputs[: len(body.inputs) - len(captured)]
-    dtypes = [*(FLOAT32 if _is_half(x) else None for x in own), *(x and _dtype(x) for x in captured)]
+    dtypes = [FLOAT32 if _is_half(x) else None for x in own] + [_dtype(x) for x in captured if x is not None]
     return _convert(body, dtypes, rounds_outputs=False)
 
 

@@ -15,6 +15,7 @@ from onnx import AttributeProto
 
 from opruntime.errors import Error
 from opruntime.formats.onnx import interface, opsets, structure
+from opruntime.formats.onnx.block_weights.reading import read_block_weights
 from opruntime.formats.onnx.gradient import build_gradient
 from opruntime.formats.onnx.structure import label, text
 from opruntime.formats.onnx.tensors import TensorReader
@@ -71,7 +72,7 @@ class _Scope:
 
 
 def import_model(model: onnx.ModelProto, tensors: TensorReader) -> Graph:
-    return _Importer(model, tensors).main_graph()
+    return read_block_weights(_Importer(model, tensors).main_graph())
 
 
 class _Importer:

@@ -8,6 +8,7 @@ from onnx import TensorProto
 
 from opruntime.errors import Error
 from opruntime.formats.onnx import opsets, spelling
+from opruntime.formats.onnx.block_weights.writing import write_block_weights
 from opruntime.formats.onnx.substitutes import SUBSTITUTES
 from opruntime.ir import Builder, Graph, Node, TensorType, Value, registry, types
 from opruntime.ir.rewriting import expand_node, rewrite
@@ -33,6 +34,7 @@ def standardise(graph: Graph, opset: int | None) -> tuple[Graph, dict[str, int]]
     newest = opsets.NEWEST[""]
     if opset is not None and opset not in range(OLDEST_OPSET, newest + 1):
         raise Error(f"opset must be from {OLDEST_OPSET} to {newest}, not {opset!r}")
+    graph = write_block_weights(graph, opset or newest)
     target = max(USUAL_OPSET, _opset_for_types(graph)[0]) if opset is None else int(opset)
     standard = _Standardiser(target).graph(graph)
 

@@ -1,0 +1,106 @@
+"""Writing the packed constants of products and gathers as initializers of 2, 4 or 8 bits."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opruntime.formats.onnx.block_weights.replacing import ROUNDED_ACTIVATIONS, Replacer, all_nodes
+from opruntime.ir import Builder, Graph, Node, Value, types
+from opruntime.kernels.block_quantisation import Layout, unpack
+from opruntime.ops.common import cast, int_vector
+from opruntime.ops.quantised.blocks import gather_or_zeros, layout_of
+
+_OPSET_FOR_BITS = {2: 25, 4: 21, 8: 21}
+
+
+def write_block_weights(graph: Graph, newest_opset: int) -> Graph:
+    """What it leaves, such as a matrix that is an input, the records' own exports unpack with integer operators."""
+    writer = _Writer(graph, newest_opset)
+    return writer.run() if writer.readers else graph
+
+
+class _Writer(Replacer):
+    def __init__(self, graph: Graph, newest_opset: int) -> None:
+        super().__init__(graph)
+        self._matrices: dict[Any, Value] = {}
+        self._keys = {node: self._key(node) for node in all_nodes(graph) if self._suits(node, newest_opset)}
+        self.readers: dict[Any, list[Node]] = collections.defaultdict(list)
+        for node, key in self._keys.items():
+            self.readers[key].append(node)
+        if rounding := sorted({key[0].name for node, key in self._keys.items() if _rounds(node)}):
+            fields = graph.metadata.fields
+            properties = {**fields.get("metadata_props", {}), ROUNDED_ACTIVATIONS: json.dumps(rounding)}
+            self.root.metadata = dataclasses.replace(graph.metadata, fields={**fields, "metadata_props": properties})
+
+    def _suits(self, node: Node, opset: int) -> bool:
+        if node.op.name not in ("BlockQuantizedMatMul", "BlockQuantizedGather") or node.attrs["levels"]:
+            return False
+        is_constant = all(x.const is not None and x.const.size for x in node.operands[1:])
+        return is_constant and node.output.dtype != types.FLOAT64 and opset >= _OPSET_FOR_BITS[node.attrs["bits"]]
+
+    def _key(self, node: Node) -> tuple[Any, ...]:
+        return *(x and self.source(x) for x in map(node.input, (1, 2, 3))), layout_of(node.attrs)
+
+    def replace(self, b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
+        if (key := self._keys.get(node)) is None:
+            return None
+        x, (data, scales, zeros, layout) = inputs[0], key
+        # ONNX Runtime finds its own product only in this form, and then always rounds the activations.
+        by_columns = all(_rounds(reader) and reader.attrs["transB"] for reader in self.readers[key])
+        if key not in self._matrices:
+            self._matrices[key] = self._dequantised(data, scales, zeros, layout, by_columns)
+        matrix = b.adopt(self._matrices[key])
+        if zeros is not None and types.is_float(zeros.dtype) and node.op.name == "BlockQuantizedGather":
+            offsets = b.Gather(
+                _offsets(b, layout, *inputs[1:]), np.arange(layout.shape[1]) // layout.block_size, axis=1
+            )
+            matrix = matrix - offsets
+        if node.op.name == "BlockQuantizedGather":
+            return (
+                gather_or_zeros(b, matrix, x, layout.shape[0]) if node.attrs["fills_outside"] else b.Gather(matrix, x)
+            )
+        y = x @ (b.Transpose(matrix, perm=[1, 0]) if node.attrs["transB"] and not by_columns else matrix)
+        if zeros is None or not types.is_float(zeros.dtype):
+            return y
+        return y - _times_offsets(b, x, _offsets(b, layout, *inputs[1:]), layout, node.attrs["transB"])
+
+    def _dequantised(self, data: Any, scales: Any, zeros: Any, layout: Layout, by_columns: bool) -> Value:
+        """Values without integer zero points are written as signed, which needs none."""
+        (rows, length), bits = layout.shape, layout.bits
+        has_zeros = zeros is not None and not types.is_float(zeros.dtype)
+
+        def integers(packed: Value, count: int) -> np.ndarray:
+            assert packed.const is not None
+            values = unpack(packed.const.reshape(rows, -1), bits, count)
+            if has_zeros or values.dtype == np.int8:
+                return values if bits == 8 else values.view(f"uint{bits}")
+            return (values ^ layout.default_zero(values.dtype)).view(f"int{bits}")
+
+        arrays = {data: integers(data, length), scales: scales.const.reshape(rows, -1)}
+        arrays |= {zeros: integers(zeros, layout.blocks)} if has_zeros else {}
+        operands = [self.weight(array.T if by_columns else array, x.name) for x, array in arrays.items()]
+        return self.root.DequantizeLinear(*operands, axis=0 if by_columns else 1, block_size=layout.block_size)
+
+
+def _rounds(node: Node) -> bool:
+    return node.attrs.get("accuracy_level") == 4
+
+
+def _offsets(b: Builder, layout: Layout, data: Value, scales: Value, zeros: Value) -> Value:
+    """What float zero points, which DequantizeLinear lacks, take from each block of signed values."""
+    scales, zeros = (b.Reshape(cast(b, x, scales.dtype), [layout.shape[0], -1]) for x in (scales, zeros))
+    return (zeros - layout.default_zero(data.dtype)) * scales
+
+
+def _times_offsets(b: Builder, a: Value, offsets: Value, layout: Layout, transposed: int) -> Value:
+    """The product with a matrix that is constant within each block, without that matrix."""
+    length, size = layout.shape[1], layout.block_size
+    if not transposed:
+        return b.Gather(a @ offsets, np.arange(length) // size, axis=-1)
+    whole = b.Pad(a, [0, -length % size], None, [-1]) if length % size else a
+    blocks = b.Reshape(whole, int_vector(b, [b.Shape(a, end=-1), layout.blocks, size]), allowzero=1)
+    return b.ReduceSum(blocks, [-1], keepdims=0) @ b.Transpose(offsets, perm=[1, 0])
