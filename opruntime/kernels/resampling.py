@@ -18,6 +18,8 @@ from opruntime.kernels.pool import parallel_for
 from opruntime.kernels.precision import accumulator
 
 _BLOCK = 1 << 16  # elements that go through all the passes together, so that they stay in cache
+LONG_AXIS = 1 << 18
+"""Shrinking a longer axis takes memory only for the result, with no table or copy as long as the axis."""
 _TIE = 1e-6  # a position this close to halfway between two cells is a tie that rounding has blurred
 _FINEST_EXACT_SCALE = 256  # scales in steps of 1/256 multiply in integers, which symbolic sizes can follow
 _FINEST_FRACTION = 4096
@@ -41,7 +43,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class AxisChange:
     """What happens to one axis. `start` and `end` are the region of interest, as shares of the axis."""
 
     axis: int
@@ -89,13 +91,13 @@ def resized_axes(rank: int, axes: Sequence[int] | None, entries: int) -> Sequenc
     return listed
 
 
-def stretches(
+def axis_changes(
     shape: Sequence[int],
     roi: np.ndarray | None,
     scales: np.ndarray | None,
     sizes: np.ndarray | None,
     attributes: Mapping[str, Any],
-) -> list[Stretch]:
+) -> list[AxisChange]:
     """The axes that Resize changes. An empty input counts as one left out, as opset 11 writes it."""
     given = [vector for vector in (scales, sizes) if vector is not None and vector.size]
     if len(given) != 1:
@@ -112,8 +114,8 @@ def stretches(
         if roi is None or roi.size != len(region) or not np.isfinite(roi).all():
             raise Error(f"tf_crop_and_resize needs a roi of {len(region)} finite numbers")
         region = roi.ravel().tolist()
-    every = map(Stretch, axes, lengths, new_lengths, factors, region, region[len(axes) :])  # type: ignore[arg-type]
-    return [each for each in every if each != Stretch(each.axis, each.length, each.length, 1.0)]
+    every = map(AxisChange, axes, lengths, new_lengths, factors, region, region[len(axes) :])  # type: ignore[arg-type]
+    return [each for each in every if each != AxisChange(each.axis, each.length, each.length, 1.0)]
 
 
 def fit(lengths: Sequence[int], sizes: Sequence[int], policy: str) -> tuple[list[float], list[Any]]:
@@ -127,7 +129,7 @@ def fit(lengths: Sequence[int], sizes: Sequence[int], policy: str) -> tuple[list
     return [common] * len(lengths), [int(common * length + 0.5) for length in lengths]
 
 
-def resized_shape(shape: Sequence[int], changes: Sequence[Stretch]) -> tuple[int, ...]:
+def resized_shape(shape: Sequence[int], changes: Sequence[AxisChange]) -> tuple[int, ...]:
     new_lengths = {change.axis: change.new_length for change in changes}
     return tuple(new_lengths.get(axis, length) for axis, length in enumerate(shape))
 
@@ -139,35 +141,53 @@ def cubic_weight(distance: Any, a: float) -> tuple[Any, Any]:
 
 
 @functools.lru_cache(maxsize=64)
-def axis_taps(stretch: Stretch, method: Method) -> Taps:
+def axis_taps(change: AxisChange, method: Method) -> Taps:
     """The table for one axis that is not empty. It is shared, so never write to it."""
-    memory.check_size([stretch.new_length], FLOAT64)
-    # Which cell is nearest, or outside, turns on rounding; float32 decides it as the frameworks do.
-    rounded = _positions(stretch, method.coordinate_transformation_mode, np.float32)
-    last = stretch.length - 1
-    crops = method.coordinate_transformation_mode == "tf_crop_and_resize"
-    outside = np.flatnonzero(crops & ((rounded < 0) | (rounded > last)))
+    memory.check_size([change.new_length], FLOAT64)
+    rounded, outside = _rounded_positions(change, method)
     if method.mode == "nearest":
         nearest = _ROUNDINGS[method.nearest_mode](rounded.astype(FLOAT64))
-        return Taps(nearest.clip(0, last).astype(np.intp)[:, None], None, outside)
+        return Taps(nearest.clip(0, change.length - 1).astype(np.intp)[:, None], None, outside)
+    positions, offsets = _windows(change, method, outside)
+    memory.check_size([change.new_length, len(offsets)], FLOAT64)
+    sources, weights = _filter(change, method, positions, offsets)
+    return Taps(sources, weights / _divisors(method, weights.sum(axis=1, keepdims=True)), outside)
 
-    positions = _positions(stretch, method.coordinate_transformation_mode, np.float64)
+
+def _rounded_positions(change: AxisChange, method: Method) -> tuple[np.ndarray, np.ndarray]:
+    """Which cell is nearest, and which outputs lie outside, turns on rounding; float32 decides it as frameworks do."""
+    rounded = _positions(change, method.coordinate_transformation_mode, np.float32)
+    crops = method.coordinate_transformation_mode == "tf_crop_and_resize"
+    return rounded, np.flatnonzero(crops & ((rounded < 0) | (rounded > change.length - 1)))
+
+
+def _narrowing(change: AxisChange, method: Method) -> float:
+    return min(change.scale, 1.0) if method.antialias else 1.0
+
+
+def _windows(change: AxisChange, method: Method, outside: np.ndarray) -> tuple[np.ndarray, range]:
+    """Each output's position, and the offsets of its taps from the cell at that position."""
+    positions = _positions(change, method.coordinate_transformation_mode, np.float64)
     positions[outside] = 0
-    narrowing = min(stretch.scale, 1.0) if method.antialias else 1.0
-    reach = math.ceil((1 if method.mode == "linear" else 2) / narrowing)
-    memory.check_size([stretch.new_length, 2 * reach], FLOAT64)
-    cells = np.floor(positions)[:, None] + np.arange(1 - reach, reach + 1)
-    distance = np.abs(cells - positions[:, None]) * narrowing
+    reach = math.ceil((1 if method.mode == "linear" else 2) / _narrowing(change, method))
+    return positions, range(1 - reach, reach + 1)
+
+
+def _filter(change: AxisChange, method: Method, positions: np.ndarray, offsets: range) -> tuple[np.ndarray, np.ndarray]:
+    """The sources and weights of these taps, as [outputs, taps], before the weights are made to add up to 1."""
+    cells, last = np.floor(positions)[:, None] + np.arange(offsets.start, offsets.stop), change.length - 1
+    distance = np.abs(cells - positions[:, None]) * _narrowing(change, method)
     if method.mode == "linear":
         weights = np.maximum(1 - distance, 0)
     else:
         weights = np.select([distance <= 1, distance < 2], cubic_weight(distance, method.cubic_coeff_a))
     if method.exclude_outside:
         weights[(cells < 0) | (cells > last)] = 0
-    if method.exclude_outside or method.antialias:
-        totals = weights.sum(axis=1, keepdims=True)
-        weights /= np.where(totals == 0, 1, totals)
-    return Taps(cells.clip(0, last).astype(np.intp), weights, outside)
+    return cells.clip(0, last).astype(np.intp), weights
+
+
+def _divisors(method: Method, totals: np.ndarray) -> np.ndarray | float:
+    return np.where(totals == 0, 1, totals) if method.exclude_outside or method.antialias else 1.0
 
 
 _ROUNDINGS: dict[str, Any] = {
@@ -178,9 +198,9 @@ _ROUNDINGS: dict[str, Any] = {
 }
 
 
-def _positions(stretch: Stretch, transformation: str, real: Any) -> np.ndarray:
+def _positions(change: AxisChange, transformation: str, real: Any) -> np.ndarray:
     """Where each output cell lies on the input's axis."""
-    length, new_length, scale = stretch.length, stretch.new_length, real(stretch.scale)
+    length, new_length, scale = change.length, change.new_length, real(change.scale)
     cells = np.arange(new_length, dtype=real)
     match transformation:
         case "asymmetric":
@@ -190,7 +210,7 @@ def _positions(stretch: Stretch, transformation: str, real: Any) -> np.ndarray:
         case "tf_half_pixel_for_nn":
             return (cells + 0.5) / scale
         case "tf_crop_and_resize":
-            start, end = real(stretch.start), real(stretch.end)
+            start, end = real(change.start), real(change.end)
             if new_length == 1:
                 return cells + 0.5 * (start + end) * (length - 1)
             return start * (length - 1) + cells * (end - start) * (length - 1) / (new_length - 1)
@@ -203,18 +223,18 @@ def _positions(stretch: Stretch, transformation: str, real: Any) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=64)
-def adjoint_taps(stretch: Stretch, method: Method) -> Taps:
+def adjoint_taps(change: AxisChange, method: Method) -> Taps:
     """The transposed table: for each input cell, the output cells that read it."""
-    forward = axis_taps(stretch, method)
+    forward = axis_taps(change, method)
     weights = np.ones(forward.sources.shape) if forward.weights is None else forward.weights.copy()
     weights[forward.outside] = 0
     readers, taps = np.nonzero(weights)
     order = np.argsort(forward.sources[readers, taps], kind="stable")
     readers, taps = readers[order], taps[order]
-    counts = np.bincount(forward.sources[readers, taps], minlength=stretch.length)
+    counts = np.bincount(forward.sources[readers, taps], minlength=change.length)
     if not readers.size:
-        return Taps(np.zeros((stretch.length, 1), np.intp), None, np.arange(stretch.length))
-    memory.check_size([stretch.length, counts.max()], FLOAT64)
+        return Taps(np.zeros((change.length, 1), np.intp), None, np.arange(change.length))
+    memory.check_size([change.length, counts.max()], FLOAT64)
     slots = np.arange(counts.max())
     # A short row repeats its last reader at weight zero.
     entries = np.minimum((counts.cumsum() - counts)[:, None] + slots, counts.cumsum()[:, None] - 1)
@@ -224,23 +244,31 @@ def adjoint_taps(stretch: Stretch, method: Method) -> Taps:
 
 
 @functools.lru_cache(maxsize=64)
-def repeats_cells(stretch: Stretch, method: Method) -> bool:
+def repeats_cells(change: AxisChange, method: Method) -> bool:
     """Whether all that happens to the axis is that each cell is repeated a whole number of times."""
-    taps, repeated = axis_taps(stretch, method), np.arange(stretch.length).repeat(stretch.new_length // stretch.length)
+    if change.new_length % change.length:
+        return False
+    taps, repeated = axis_taps(change, method), np.arange(change.length).repeat(change.new_length // change.length)
     return taps.weights is None and not taps.outside.size and np.array_equal(taps.sources[:, 0], repeated)
 
 
-def resize(x: np.ndarray, changes: Sequence[Stretch], method: Method, fill: float) -> np.ndarray:
+def resize(x: np.ndarray, changes: Sequence[AxisChange], method: Method, fill: float) -> np.ndarray:
     out = memory.empty(resized_shape(x.shape, changes), x.dtype)
     if not changes or not out.size:
         return out if changes else x
-    tables = {change.axis: axis_taps(change, method) for change in changes}
+    tables = {}
+    for change in sorted(changes, key=lambda change: change.new_length / change.length):
+        if change.length > max(LONG_AXIS, 2 * change.new_length):
+            x, outside = _shrink_long_axis(x, change, method)
+            tables[change.axis] = Taps(np.arange(change.new_length)[:, None], None, outside)
+        else:
+            tables[change.axis] = axis_taps(change, method)
     if x.ndim > 1 and min(tables) >= x.ndim - 2 and all(repeats_cells(change, method) for change in changes):
         return _repeat(x, out)
     return _resample(x, tables, fill, out)
 
 
-def resize_gradient(dy: np.ndarray, shape: Sequence[int], changes: Sequence[Stretch], method: Method) -> np.ndarray:
+def resize_gradient(dy: np.ndarray, shape: Sequence[int], changes: Sequence[AxisChange], method: Method) -> np.ndarray:
     shapes.same_shape(dy.shape, resized_shape(shape, changes), "dY's shape and the resized shape")
     if not changes or not dy.size:
         return memory.zeros(shape, dy.dtype) if changes else dy
@@ -253,6 +281,29 @@ def interpolation_dtype(dtype: np.dtype) -> np.dtype:
     if dtype.kind == "O":
         raise Error("strings cannot be interpolated; use the nearest mode")
     return np.promote_types(dtype, FLOAT32) if dtype.kind in "iub" else accumulator(dtype)
+
+
+def _shrink_long_axis(x: np.ndarray, change: AxisChange, method: Method) -> tuple[np.ndarray, np.ndarray]:
+    """x, not yet rounded, and the outputs that lie outside. The table is made a block at a time."""
+    lines, (_, outside) = np.moveaxis(x, change.axis, -1), _rounded_positions(change, method)
+    if method.mode == "nearest":
+        return np.moveaxis(lines[..., axis_taps(change, method).sources[:, 0]], -1, change.axis), outside
+    positions, offsets = _windows(change, method, outside)
+    out = memory.zeros((*lines.shape[:-1], change.new_length), interpolation_dtype(x.dtype))
+    entries = max(1, _BLOCK * change.length // x.size)
+    band = max(1, entries // len(offsets))
+
+    def shrink_bands(part: slice) -> None:
+        for start in range(0, change.new_length, band)[part]:
+            result, totals = out[..., start : start + band], np.zeros(1)
+            for first in range(0, len(offsets), entries):
+                sources, weights = _filter(change, method, positions[start : start + band], offsets[first:][:entries])
+                result += (lines[..., sources].astype(out.dtype, copy=False) * weights.astype(out.dtype)).sum(axis=-1)
+                totals = totals + weights.sum(axis=1)
+            result /= _divisors(method, totals)
+
+    parallel_for(-(-change.new_length // band), shrink_bands, out.size * len(offsets))
+    return np.moveaxis(out, -1, change.axis), outside
 
 
 def _repeat(x: np.ndarray, out: np.ndarray) -> np.ndarray:

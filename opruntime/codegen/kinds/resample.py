@@ -19,7 +19,7 @@ from opruntime.codegen.schedules import (
 )
 from opruntime.codegen.structs import Struct
 from opruntime.kernels import resampling
-from opruntime.kernels.resampling import Method, Stretch
+from opruntime.kernels.resampling import AxisChange, Method
 
 GATHER_CYCLES = 10  # for one vector, where a plain load takes one
 TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
@@ -129,11 +129,11 @@ class LinearMap(Struct):
     def tables(self, read: int, written: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
         """The sources and weights, as [taps, written]."""
         length, new_length = (written, read) if self.is_adjoint else (read, written)
-        stretch = Stretch(0, length, new_length, self.scale or new_length / length)
-        if stretch == Stretch(0, length, length, 1.0):  # symbolic sizes turned out equal, and the axis is left alone
+        change = AxisChange(0, length, new_length, self.scale or new_length / length)
+        if change == AxisChange(0, length, length, 1.0):  # symbolic sizes turned out equal, and the axis is left alone
             count = self.fixed_taps or 1
             return np.tile(np.arange(length, dtype=I32), (count, 1)), np.full((count, length), 1 / count, dtype)
-        taps = (resampling.adjoint_taps if self.is_adjoint else resampling.axis_taps)(stretch, self.method)
+        taps = (resampling.adjoint_taps if self.is_adjoint else resampling.axis_taps)(change, self.method)
         sources = taps.sources.T.astype(I32, order="C")
         sources[:, taps.outside] = -1
         weights = np.ones(taps.sources.shape) if taps.weights is None else taps.weights

@@ -62,6 +62,9 @@ def _maps(r: Lowering, node: Node, lengths: Sequence[Dim], new_lengths: Sequence
             r.require(
                 r.assumptions.at_least(np.iinfo(np.int32).max, new_lengths[axis]), "an axis of more than 2**31 cells"
             )
+            if maps[axis].fixed_taps is None and not maps[axis].is_adjoint:  # its table is as long as the input
+                is_short = r.assumptions.at_least(resampling.LONG_AXIS, lengths[axis])
+                r.require(is_short, f"antialiasing an axis of more than {resampling.LONG_AXIS} cells")
     r.require(None not in expected, "a scale whose result only a run's rounding can tell")
     r.require_same(expected, new_lengths)
     return maps

@@ -69,7 +69,7 @@ def _infer_resize(x: Value, roi: Any = None, scales: Any = None, sizes: Any = No
 
 
 def _resize(x: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any) -> np.ndarray:
-    changes = resampling.stretches(x.shape, roi, scales, sizes, attributes)
+    changes = resampling.axis_changes(x.shape, roi, scales, sizes, attributes)
     return resampling.resize(x, changes, Method.of(attributes), attributes["extrapolation_value"])
 
 
@@ -125,7 +125,7 @@ def _infer_adjoint(
 def _adjoint(
     dy: np.ndarray, shape: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any
 ) -> np.ndarray:
-    changes = resampling.stretches(shape.tolist(), roi, scales, sizes, attributes)
+    changes = resampling.axis_changes(shape.tolist(), roi, scales, sizes, attributes)
     return resampling.resize_gradient(dy, shape.tolist(), changes, Method.of(attributes))
 
 
