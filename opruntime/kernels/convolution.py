@@ -104,7 +104,8 @@ def input_gradient(
     """The adjoint of `convolve` in its images, which is also a transposed convolution."""
     channels, taps = w.shape[1], w.shape[2:]
     weights = w.reshape(group, len(w) // group, channels, *taps)
-    if all(window.stride == 1 for window in windows):  # a convolution with mirrored taps, which only gathers
+    # A convolution with mirrored taps only gathers, but it multiplies its padding by the weights, infinite or not.
+    if all(window.stride == 1 for window in windows) and np.isfinite(w).all():
         mirrored = np.flip(weights, tuple(range(3, weights.ndim))).swapaxes(1, 2)
         reverse = [
             Window(v.count, v.size, 1, v.dilation, v.span - 1 - v.begin, v.span - 1 - v.reach, v.length)

@@ -85,6 +85,9 @@ def power(base: np.ndarray, exponent: np.ndarray, out: np.ndarray | None = None)
             return np.square(base, out=out)
         if exponent == 3:
             return np.multiply(np.square(base), base, out=out)
+    if exponent.size == 1 and exponent.item() == 0.5 and base.dtype.kind not in "iu":
+        # NumPy may take a square root instead, which keeps the sign of -0 and makes NaN of -inf.
+        base = np.where(base + base == base, np.abs(base), base) if not (base > 0).all() else base
     if base.dtype == exponent.dtype:
         return np.power(base, exponent, out=out)
     return store(np.power(base.astype(np.float64), exponent.astype(np.float64)).astype(base.dtype), out)

@@ -6,6 +6,8 @@ kernel's positions and k runs over channels. In its weight gradient the rows are
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ import numpy as np
 from opruntime.codegen.arguments import P, S
 from opruntime.codegen.fusion import Evaluator, FusedArguments, Fusion
 from opruntime.codegen.kernel import Kernel, Task
+from opruntime.codegen.kinds.borders import BorderArguments, is_not_finite, redo_border
 from opruntime.codegen.kinds.tile import Tile
 from opruntime.codegen.language import I64, Expr, Pointer
 from opruntime.codegen.machine import CACHE_LINE, Machine
@@ -47,6 +50,7 @@ class ProductArguments(FusedArguments[S, P]):
     b_batch: Sequence[S]
     windows: Sequence[Window]
     zeros: P
+    border: BorderArguments[S, P] | None = None
 
 
 class ProductCut(Cut[S, P]):
@@ -82,6 +86,8 @@ class Product(Kernel):
     tap_rank: int
     result_rank: int
     padded: bool = False
+    border_rank: int = 0
+    """If not 0, the spatial axes of an adjoint whose weights may not be finite: see borders.py."""
 
     def emit(self, k: Task) -> None:
         cut = k.cut(ProductCut)
@@ -134,6 +140,8 @@ class Product(Kernel):
                     )
                     ahead.value += ahead_span
                     with k.when(is_last):
+                        if self.border_rank:
+                            self._mend_border(k, sums, batch, row, count, panel * tile.width)
                         self._finish(k, evaluator, results, sums, row, count, panel * tile.width)
 
     def _list_rows(self, k: Task, table: Pointer, a: Pointer, first: Expr, last: Expr, low: Expr, high: Expr) -> None:
@@ -157,6 +165,15 @@ class Product(Kernel):
                 place = table + ((tap - low) * cut.block + row.value - first + i)
                 place.store(addresses, k.first_lanes(count - i, lanes))
             row.value += count
+
+    def _mend_border(self, k: Task, sums: Pointer, group: Expr, first: Expr, count: Expr, column: Expr) -> None:
+        border, lanes, width = k.arguments(ProductArguments).border, self.tile.lanes, self.tile.width
+        assert border is not None
+        first_row = functools.reduce(operator.add, ((sums + at).load(lanes) for at in range(0, width, lanes)))
+        with k.when(is_not_finite(first_row)), k.loop(0, count) as row:
+            pixel = k.unravel(first + row, [0, *(window.count for window in border.windows[: self.border_rank])])
+            columns = k.at_most(border.outputs - column, width)
+            redo_border(k, border, pixel, group * border.outputs + column, columns, sums + row * width)
 
     def _result_rows(self, k: Task, evaluator: Evaluator, start: list[Pointer], row: Expr) -> list[Pointer]:
         args = k.arguments(ProductArguments)

@@ -9,6 +9,7 @@ import numpy as np
 from opruntime.codegen.arguments import P, S
 from opruntime.codegen.fusion import Evaluator, FusedArguments, Fusion
 from opruntime.codegen.kernel import Kernel, Task
+from opruntime.codegen.kinds.borders import BorderArguments, is_not_finite, redo_border
 from opruntime.codegen.language import I64, Expr, Pointer
 from opruntime.codegen.machine import Machine
 from opruntime.codegen.schedules import (
@@ -39,6 +40,7 @@ class StencilArguments(FusedArguments[S, P]):
     """A row that stands in for padding."""
     weights: P
     """[taps, channels], only read by the weighted kernel."""
+    border: BorderArguments[S, P] | None = None
 
 
 class StencilCut(UnitCut[S, P]):
@@ -55,6 +57,8 @@ class Stencil(Kernel):
     rank: int
     unrolled: tuple[int, int, int] | None
     """The last axis's size, stride and dilation, where they are small enough to unroll."""
+    mends_border: bool = False
+    """For an adjoint whose weights may not be finite: see borders.py."""
 
     def emit(self, k: Task) -> None:
         args = k.arguments(StencilArguments)
@@ -73,6 +77,10 @@ class Stencil(Kernel):
                 def vector(channel: Expr, mask: Expr | None) -> None:
                     for i, total in enumerate(self._windows(k, entries, channel, mask)):
                         (totals + i * lanes).store(total)
+                    if self.mends_border and args.border:
+                        with k.when(is_not_finite(totals.load(lanes))), k.loop(0, k.at_most(last - pixel, PIXELS)) as j:
+                            channels = k.at_most(args.channels - channel, lanes)
+                            redo_border(k, args.border, [*position, pixel + j], channel, channels, totals + j * lanes)
                     with k.loop(0, k.at_most(last - pixel, PIXELS)) as j:
                         rows = evaluator.rows([pixel + j], results, self.rank)
                         evaluator.apply(rows, channel, mask, (totals + j * lanes).load(lanes))

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from opruntime.codegen.kinds.borders import BorderArguments
 from opruntime.codegen.kinds.narrow_tile import narrow_tile
 from opruntime.codegen.kinds.product import Product, ProductArguments, ProductSchedule
 from opruntime.codegen.kinds.tile import Tile, choose_tile
 from opruntime.codegen.kinds.transpose import Contiguous, Pack, PackArguments
-from opruntime.codegen.schedules import Evenly
+from opruntime.codegen.schedules import Evenly, parts_of
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
@@ -98,6 +99,7 @@ def multiply(
     expression: Expression | None = None,
     padding: View | int = 0,
     rows_outermost: bool = False,
+    border: BorderArguments[Dim, View] | None = None,
 ) -> None:
     """target[batch..., rows..., columns] = a[batch..., rows..., taps..., depth] . b
 
@@ -108,8 +110,8 @@ def multiply(
     r.require_same(a.dims[target.rank - 1 :], b.view.dims[b.batch_rank + 1 : -1])
     r.require_same(a.dims[: target.rank - 1], target.dims[:-1])
     zeros = r.filled(padding, a.dtype, a.dims[-1]) if windows else None
-    inputs = [a, b.view] if zeros is None else [a, b.view, zeros]
-    product = _OpenProduct(a, b, target, windows, zeros, rows_outermost)
+    inputs = [a, b.view, *parts_of((zeros, border), View)]
+    product = _OpenProduct(a, b, target, windows, zeros, rows_outermost, border)
     r.produce(product.launch, inputs, target, expression or Expression("source", target.dtype))
 
 
@@ -133,6 +135,7 @@ class _OpenProduct:
     windows: Sequence[Window]
     zeros: View | None
     rows_outermost: bool
+    border: BorderArguments[Dim, View] | None
 
     def launch(self, draft: FusedDraft) -> Launch:
         a, b, tile, operands = self.a, self.b.view, self.b.tile, draft.operands
@@ -145,7 +148,7 @@ class _OpenProduct:
         results = self._walk(row_axes, operands)
         epilogue, bound = write_fusion(draft.stores, [*batch.axes, *results.axes, column_axis])
         ranks = len(batch.axes), len(rows.axes), len(taps.axes), len(results.axes)
-        kernel = Product(tile, epilogue, *ranks, is_padded).shared()
+        kernel = Product(tile, epilogue, *ranks, is_padded, len(self.border.windows) if self.border else 0).shared()
 
         batch_count, row_count, tap_count = (dims.product(walk.shape) for walk in (batch, rows, taps))
         depth, columns = a.dims[-1], self.target.dims[-1]
@@ -157,6 +160,7 @@ class _OpenProduct:
             b=b,
             windows=self.windows,
             zeros=self.zeros,
+            border=self.border,
             batch_shape=batch.shape,
             row_shape=rows.shape,
             tap_shape=taps.shape,
@@ -173,7 +177,8 @@ class _OpenProduct:
             by_rows = Rows(1, row_count, aligned, tile.rows, b.buffer.nbytes)
         else:
             # A window reads beyond its own rows of `a`.
-            aligned = aligned_buffers(operands, [a, b]) if is_padded else aligned_buffers([a, *operands], [b])
+            whole = [b, *parts_of(self.border, View)]
+            aligned = aligned_buffers(operands, [a, *whole]) if is_padded else aligned_buffers([a, *operands], whole)
             matrix_bytes = tap_count * depth * columns * a.dtype.itemsize
             by_rows = Rows(batch_count, row_count, aligned, tile.rows, matrix_bytes)
         schedule = ProductSchedule(

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opruntime.codegen.kinds.borders import BorderArguments
 from opruntime.codegen.kinds.stencil import WIDEST_UNROLLED, Stencil, StencilArguments, StencilSchedule
+from opruntime.codegen.schedules import parts_of
 from opruntime.ir import dims
+from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
 from opruntime.lowering.context import Lowering
 from opruntime.lowering.drafts import FusedDraft
@@ -34,6 +37,7 @@ def slide(
     target: View,
     weights: View | None = None,
     expression: Expression | None = None,
+    border: BorderArguments[Dim, View] | None = None,
 ) -> None:
     """Combine each window of x. It and the target are (batch, spatial..., channels); weights, (taps..., channels)."""
     x, channels, last = r.contiguous_last(x), x.dims[-1], windows[-1]
@@ -48,7 +52,7 @@ def slide(
     def build(draft: FusedDraft) -> Launch:
         fusion, bound = write_fusion(draft.stores, range(target.rank))
         kernel = Stencil(
-            combine, x.dtype, fusion, len(windows), unrolled if isinstance(last.size, int) else None
+            combine, x.dtype, fusion, len(windows), unrolled if isinstance(last.size, int) else None, border is not None
         ).shared()
         arguments = StencilArguments(
             fusion=bound,
@@ -58,6 +62,7 @@ def slide(
             channels=channels,
             neutral=neutral,
             weights=weights,
+            border=border,
         )
         schedule = StencilSchedule(
             kernel=kernel,
@@ -72,4 +77,5 @@ def slide(
         return Launch(kernel, arguments, schedule, flops)
 
     inputs = [view for view in (x, neutral, weights) if view is not None]
+    inputs += parts_of(border, View)
     r.produce(build, inputs, target, expression or Expression("source", x.dtype))

@@ -6,6 +6,7 @@ Inside, images are (batch, spatial..., contiguous channels).
 import dataclasses
 from collections.abc import Sequence
 
+from opruntime.codegen.kinds.borders import BorderArguments
 from opruntime.codegen.kinds.tile import Tile
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
@@ -44,17 +45,33 @@ def _require_fit(r: Lowering, x: View, w: View, windows: Sequence[Window], batch
     r.require([window.size for window in windows] == sizes, "kernel_shape is not known to be the weights' shape")
 
 
-def convolve(r: Lowering, x: View, w: View, bias: View | None, windows: Sequence[Window], target: View) -> None:
+def _stays_inside(windows: Sequence[Window]) -> bool:
+    return all(window.begin == 0 and dims.at_least(0, window.reach) for window in windows)
+
+
+def convolve(
+    r: Lowering,
+    x: View,
+    w: View,
+    bias: View | None,
+    windows: Sequence[Window],
+    target: View,
+    mends_border: bool = False,
+) -> None:
     """By stencil if it is depthwise, in Winograd's form where that pays, and otherwise by the direct sum.
 
-    w is (groups, taps..., inputs in a group, outputs in a group).
+    w is (groups, taps..., inputs in a group, outputs in a group). With `mends_border` the padding adds nothing to a
+    sum even where a weight is not finite. Winograd's form hands such a run to the NumPy tier in any case.
     """
     groups, *sizes, inputs, outputs = w.dims
     _require_fit(r, x, w, windows, target.dims[0])
     r.require_same([groups * outputs], target.dims[-1:])
+    border = None
+    if mends_border and not _stays_inside(windows):
+        border = BorderArguments(x=x, w=w, windows=windows, inputs=inputs, outputs=outputs)
     if inputs == outputs == 1 and groups != 1:
         weights = w.permute([*range(1, len(sizes) + 1), 0])
-        slide(r, "weighted", x, windows, target, weights, _with_bias(r, target, bias))
+        slide(r, "weighted", x, windows, target, weights, _with_bias(r, target, bias), border)
         return
     side = winograd.choose_patch(r, x, w, windows, [r.estimate(size) for size in target.dims[:-1]])
     if groups == 1 and side is not None and narrow_tile_for(r, w, 1) is None:
@@ -68,7 +85,7 @@ def convolve(r: Lowering, x: View, w: View, bias: View | None, windows: Sequence
         bias = bias.restride(
             [groups, *[1] * (grouped.rank - 2), outputs], [bias.strides[0], *[0] * (grouped.rank - 2), bias.strides[1]]
         )
-    convolve_on_tile(r, x, w, windows, grouped, _with_bias(r, grouped, bias))
+    convolve_on_tile(r, x, w, windows, grouped, _with_bias(r, grouped, bias), border=border)
 
 
 def convolve_on_tile(
@@ -80,6 +97,7 @@ def convolve_on_tile(
     expression: Expression,
     tile: Tile | None = None,
     padding: View | int = 0,
+    border: BorderArguments[Dim, View] | None = None,
 ) -> None:
     """The direct sum. The target is (groups, batch, spatial..., outputs in a group), and `padding` is one number."""
     _require_fit(r, x, w, windows, target.dims[1])
@@ -97,9 +115,8 @@ def convolve_on_tile(
         view = view.restride([*view.dims[:-3], 1, depth, view.dims[-1]], [*view.strides[:-3], 0, view.dims[-1], 1])
         packed = dataclasses.replace(packed, view=view)
     windows = [dataclasses.replace(window, count=count) for window, count in zip(windows, counts)]
-    inside = all(window.begin == 0 and dims.at_least(0, window.reach) for window in windows)
     # Where no tap falls in the padding, the kernel needs no windows to test them against.
-    multiply(r, a, packed, target, () if inside else windows, expression, padding)
+    multiply(r, a, packed, target, () if _stays_inside(windows) else windows, expression, padding, border=border)
 
 
 def window_cells(x: View, windows: Sequence[Window], counts: Sequence[Dim]) -> View:

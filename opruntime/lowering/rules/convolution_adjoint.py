@@ -7,6 +7,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
@@ -47,6 +49,8 @@ def _adjoint(r: Lowering, node: Node, windows: Sequence[Window], bias: View | No
         math.prod(window.stride for window in windows) <= _MOST_PHASES,
         f"strides whose product is beyond {_MOST_PHASES}",
     )
+    known = node.operands[1].const
+    is_finite = known is not None and np.isfinite([known.min(), known.max()]).all()
     phases = [[p for p in range(window.stride) if not dims.at_least(p, window.length)] for window in windows]
     for offsets in itertools.product(*phases):
         part, weights, phase_windows = target, w, []
@@ -59,7 +63,7 @@ def _adjoint(r: Lowering, node: Node, windows: Sequence[Window], bias: View | No
                 weights = weights.slice(axis, taps[-1], len(taps), -tap_step)  # the adjoint reads them backwards
                 phase_windows.append(_window_of_phase(window, offset, taps, count))
         if len(phase_windows) == len(windows):
-            convolve(r, dy, weights, bias, phase_windows, part)
+            convolve(r, dy, weights, bias, phase_windows, part, mends_border=not is_finite)
         elif bias is None:  # no tap reaches this phase
             r.fill(part, 0)
         else:

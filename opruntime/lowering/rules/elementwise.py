@@ -1,6 +1,7 @@
 """Elementwise operators and reductions, as expressions."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -24,7 +25,7 @@ def _elementwise(name: str, dtypes: frozenset[np.dtype], build: Callable[..., Ex
     @lowers(name, dtypes=dtypes, kind="elementwise")
     def rule(r: Lowering, node: Node) -> Pending:
         sizes = node.output.dims
-        return Pending(make(*(r.expression(value, sizes) for value in node.operands)), sizes)
+        return Pending(make(*[r.expression(value, sizes) for value in node.operands]), sizes)
 
 
 def _across(op: str) -> Callable[..., Expression]:
@@ -93,11 +94,13 @@ def _small_exponent(node: Node) -> float | None:
 def _power(r: Lowering, node: Node) -> Pending:
     exponent, x = _small_exponent(node), r.expression(node.operands[0], node.output.dims)
     assert exponent is not None
-    if exponent == -0.5:  # unlike a square root, this power takes -0 and -inf for their magnitudes
+    if abs(exponent) == 0.5:  # unlike a square root, these powers take -0 and -inf for their magnitudes
         is_own_double = apply("equal", apply("add", x, x), x)
         x = apply("where", is_own_double, apply("abs", x), x)
-    expression = apply("sqrt", x) if abs(exponent) == 0.5 else _across("multiply")(*[x] * int(abs(exponent)))
-    return Pending(apply("divide", scalar(1, x.dtype), expression) if exponent < 0 else expression, node.output.dims)
+        x = apply("sqrt", x)
+    if exponent < 0:  # before a square, which might overflow where its reciprocal does not vanish
+        x = apply("divide", scalar(1, x.dtype), x)
+    return Pending(_across("multiply")(*[x] * math.ceil(abs(exponent))), node.output.dims)
 
 
 def _reduce(r: Lowering, op: str, x: Value, axes: tuple[int, ...]) -> View:
