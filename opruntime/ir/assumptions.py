@@ -36,6 +36,9 @@ class Assumptions:
     volatile: set[Atom] = field(default_factory=set)
     """Counts, such as NonZero's, that may be anything from run to run. They are only ever assumed equal to a size."""
 
+    _granted: set[tuple[Dim, Dim]] = field(default_factory=set, repr=False, compare=False)
+    """The pairs for which `at_least` already holds. Every node asks about the same few."""
+
     def estimate(self, size: Dim) -> int:
         """A likely value, for choosing among algorithms that are all correct."""
         likely = {s: self.examples.get(s) or self.guesses.get(s, 128) for s in dims.symbols(size)}
@@ -50,7 +53,11 @@ class Assumptions:
 
     def at_least(self, a: Dim, b: Dim) -> bool:
         """Assume that a >= b, unless that is known to be false."""
-        return dims.at_least(a, b) or (not dims.below(a, b) and self._assume(a - b, exact=False))
+        if (a, b) in self._granted:
+            return True
+        if holds := dims.at_least(a, b) or (not dims.below(a, b) and self._assume(a - b, exact=False)):
+            self._granted.add((a, b))
+        return holds
 
     def _assume(self, size: Dim, exact: bool) -> bool:
         assert isinstance(size, Size)

@@ -54,17 +54,21 @@ class Size:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Size) and self.terms == other.terms
+        return self is other or (isinstance(other, Size) and self.terms == other.terms)
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and not other:
+            return self
         total = dict(self.terms)
         for monomial, factor in _terms(other).items():
             total[monomial] = total.get(monomial, 0) + factor
         return _normal(total)
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
+        if not isinstance(other, Size):
+            if (scale := operator.index(other)) == 1:
+                return self
+            return Size({monomial: factor * scale for monomial, factor in self.terms.items()}) if scale else 0
         product: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
             monomial = tuple(sorted(left + right, key=_serial))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from opruntime.codegen.fusion import REDUCTIONS
@@ -10,7 +12,7 @@ from opruntime.ir import Node
 from opruntime.ir.dims import Dim
 from opruntime.lowering.expressions import Expression, in_order, load
 from opruntime.lowering.launch import Launch
-from opruntime.lowering.views import Buffer, View, merge_axes
+from opruntime.lowering.views import Buffer, View, merge_axes, reshaped_strides
 
 _LONGEST_FUSION = 200  # operations; compile time and register pressure grow with it
 
@@ -54,14 +56,9 @@ class FusedDraft(Draft):
         self.space, self.may_reduce = tuple(space), may_reduce
         self.stores: dict[View, Expression] = {}
         self.reduced: frozenset[int] = frozenset()
-
-    @property
-    def loads(self) -> list[View]:
-        return list(
-            dict.fromkeys(
-                expression.payload for expression in in_order(self.stores.values()) if expression.op == "load"
-            )
-        )
+        self._parts: set[Expression] = set()
+        self.loads: dict[View, None] = {}
+        """The views that the stores read, in order."""
 
     @property
     def operands(self) -> list[View]:
@@ -69,32 +66,41 @@ class FusedDraft(Draft):
 
     @property
     def reads(self) -> list[View]:
-        return self.inputs + self.loads
+        return [*self.inputs, *self.loads]
 
     @property
     def writes(self) -> list[View]:
         return list(self.stores)
 
     def drop_unread(self, live: set[Buffer]) -> None:
+        if all(view.buffer in live for view in self.stores):
+            return
         self.stores = {view: expression for view, expression in self.stores.items() if view.buffer in live}
-        if not any(expression.op in REDUCTIONS for expression in in_order(self.stores.values())):
+        self._parts, self.loads = set(), {}
+        self._take_in(self.stores.values())
+        if not any(part.op in REDUCTIONS for part in self._parts):
             self.reduced = frozenset()
+
+    def _take_in(self, expressions: Iterable[Expression]) -> None:
+        self.loads.update((part.payload, None) for part in in_order(expressions, self._parts) if part.op == "load")
 
     def launch(self) -> Launch:
         launch = super().launch()
         # Without a reduction each position is read, and then written, once.
         if not self.reduced:
-            buffers = [view.buffer for view in self.reads]
+            readers = collections.Counter([view.buffer for view in launch.reads])
             launch.overwritable = [
                 (read, written)
                 for read in self.loads
+                if readers[read.buffer] == 1
                 for written in self.stores
-                if buffers.count(read.buffer) == 1 and (read.offset, read.strides) == (written.offset, written.strides)
+                if (read.offset, read.strides) == (written.offset, written.strides)
             ]
         return launch
 
     def store(self, target: View, expression: Expression) -> None:
         self.stores[target] = expression
+        self._take_in([expression])
         if expression.op in REDUCTIONS:
             self.reduced = frozenset(axis for axis in self._axes if target.strides[axis] == 0)
 
@@ -104,13 +110,13 @@ class FusedDraft(Draft):
         Its inputs must all exist by the time this launch has run. `place` chooses the view to store it in, given the
         load through which the two spaces were matched.
         """
-        if len(in_order([*self.stores.values(), expression])) > _LONGEST_FUSION:
+        if len(self._parts) + len(expression.parts) > _LONGEST_FUSION:
             return None
-        loads = expression.loads
+        loads = list(dict.fromkeys(expression.loads))
         for anchor, axes in self._anchors(loads, whole_only=expression.op in REDUCTIONS):
             target = place(anchor)
-            order = anchor.moving_axes
-            mapped = {view: self._translate(view.permute(order), axes) for view in (*loads, target)}
+            order = tuple(anchor.moving_axes)
+            mapped = {view: self._translate(view, order, axes) for view in (*loads, target)}
             if self._accepts(expression, mapped, target):
                 known: dict[View, Any] = mapped
                 moved = {view: self.stores.get(known[view]) or load(known[view]) for view in loads}
@@ -122,23 +128,22 @@ class FusedDraft(Draft):
     def _axes(self) -> set[int]:
         return {axis for axis, size in enumerate(self.space) if size != 1}
 
-    def _anchors(self, loads: Sequence[View], whole_only: bool) -> Iterator[tuple[View, list[int]]]:
+    def _anchors(self, loads: Sequence[View], whole_only: bool) -> Iterator[tuple[View, tuple[int, ...]]]:
         """Loads that cover the same cells as one of this launch's operands, with the operand's axes in memory order."""
         levels = [self._axes] if whole_only else [self._axes, self._axes - self.reduced]
-        operands = self.operands
+        operands = collections.defaultdict(list)
+        for operand in self.operands:
+            operands[operand.buffer].append(operand)
         for view in loads:
-            for operand in operands:
-                if operand.buffer is view.buffer and operand.offset == view.offset and not view.is_broadcast:
+            for operand in operands.get(view.buffer, ()):
+                if operand.offset == view.offset and not view.is_broadcast:
                     axes = operand.moving_axes
-                    if set(axes) in levels and _footprint(operand) == _footprint(view):
-                        yield view, axes
+                    if set(axes) in levels and (operand == view or _footprint(operand) == _footprint(view)):
+                        yield view, tuple(axes)
 
-    def _translate(self, view: View, axes: Sequence[int]) -> View | None:
-        reshaped = view.reshape([self.space[axis] for axis in axes])
-        if reshaped is None:
-            return None
-        strides = dict(zip(axes, reshaped.strides))
-        return view.restride(self.space, [strides.get(axis, 0) for axis in range(len(self.space))])
+    def _translate(self, view: View, order: tuple[int, ...], axes: tuple[int, ...]) -> View | None:
+        strides = _translated(view.dims, view.strides, order, self.space, axes)
+        return None if strides is None else View(view.buffer, view.offset, self.space, strides, view.read_as)
 
     def _accepts(self, expression: Expression, mapped: dict[View, View | None], target: View) -> bool:
         written = {view.buffer for view in self.stores}
@@ -153,6 +158,22 @@ class FusedDraft(Draft):
         assert stored is not None
         reduced = {axis for axis in self._axes if stored.strides[axis] == 0}
         return self.may_reduce and self.reduced in (frozenset(), reduced)
+
+
+@functools.lru_cache(maxsize=256)
+def _translated(
+    sizes: tuple[Dim, ...],
+    strides: tuple[Dim, ...],
+    order: tuple[int, ...],
+    space: tuple[Dim, ...],
+    axes: tuple[int, ...],
+) -> tuple[Dim, ...] | None:
+    """The strides over `space` that walk its `axes` as the given ones walk their own in this `order`."""
+    reshaped = reshaped_strides([sizes[a] for a in order], [strides[a] for a in order], [space[a] for a in axes])
+    if reshaped is None:
+        return None
+    along = dict(zip(axes, reshaped))
+    return tuple(0 if size == 1 else along.get(axis, 0) for axis, size in enumerate(space))
 
 
 def _footprint(view: View) -> tuple[list[Dim], list[Dim]]:

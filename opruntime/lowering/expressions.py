@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,28 +21,36 @@ _COMPARISONS = ("equal", "differ", "less", "less_or_equal")
 class Expression:
     """`op` is one of a fusion's. The payload is a load's view, or the size that a `scalar` stands for."""
 
-    __slots__ = ("arguments", "dtype", "op", "payload", "weight")
+    __slots__ = ("_under", "arguments", "dtype", "op", "payload", "weight")
 
     def __init__(self, op: str, dtype: np.dtype, arguments: tuple[Expression, ...] = (), payload: Any = None) -> None:
         self.op, self.dtype, self.arguments, self.payload = op, dtype, arguments, payload
-        self.weight: int = 1 + sum(argument.weight for argument in arguments)
+        self._under: list[Expression] | None = None
+        self.weight: int = 1
+        for argument in arguments:
+            self.weight += argument.weight
 
     def cast(self, dtype: np.dtype) -> Expression:
         return self if dtype == self.dtype else Expression("cast", dtype, (self,))
 
     @property
+    def parts(self) -> list[Expression]:
+        """Every expression under this one once, arguments first."""
+        if self._under is None:
+            self._under = in_order(self.arguments)
+        return [*self._under, self]
+
+    @property
     def loads(self) -> list[View]:
-        return [expression.payload for expression in in_order([self]) if expression.op == "load"]
+        return [part.payload for part in self.parts if part.op == "load"]
 
     def replace_loads(self, replacement: Callable[[View], Expression]) -> Expression:
         new: dict[Expression, Expression] = {}
-        for expression in in_order([self]):
-            if expression.op == "load":
-                new[expression] = replacement(expression.payload)
+        for part in self.parts:
+            if part.op == "load":
+                new[part] = replacement(part.payload)
             else:
-                new[expression] = Expression(
-                    expression.op, expression.dtype, tuple(new[x] for x in expression.arguments), expression.payload
-                )
+                new[part] = Expression(part.op, part.dtype, tuple([new[x] for x in part.arguments]), part.payload)
         return new[self]
 
 
@@ -66,17 +74,22 @@ def apply(op: str, *arguments: Expression) -> Expression:
     return Expression(op, BOOL if op in _COMPARISONS else arguments[-1].dtype, arguments)
 
 
-def in_order(roots: Iterable[Expression]) -> list[Expression]:
-    """Every expression under the roots once, arguments first."""
-    done: dict[Expression, None] = {}
-    stack = list(roots)[::-1]
+def in_order(roots: Iterable[Expression], done: set[Expression] | None = None) -> list[Expression]:
+    """Every expression under the roots once, arguments first, apart from those in `done`, to which they are added."""
+    done, found = set() if done is None else done, []
+    stack: list[tuple[Expression | None, Iterator[Expression]]] = [(None, iter(roots))]
     while stack:
-        waiting = [argument for argument in stack[-1].arguments if argument not in done]
-        if waiting and stack[-1] not in done:
-            stack += reversed(waiting)
+        for argument in stack[-1][1]:
+            if argument not in done:
+                done.add(argument)
+                if argument.arguments:
+                    stack.append((argument, iter(argument.arguments)))
+                    break
+                found.append(argument)
         else:
-            done[stack.pop()] = None
-    return list(done)
+            if (finished := stack.pop()[0]) is not None:
+                found.append(finished)
+    return found
 
 
 def write_fusion(
@@ -92,7 +105,7 @@ def write_fusion(
         table = tables.get(expression.op)
         index = 0 if table is None else table.setdefault(expression.payload, len(table))
         instruction = Instruction(
-            expression.op, expression.dtype, tuple(numbers[x] for x in expression.arguments), index
+            expression.op, expression.dtype, tuple([numbers[x] for x in expression.arguments]), index
         )
         numbers[expression] = instructions.setdefault(instruction, len(instructions))
     written = [

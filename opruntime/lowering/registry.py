@@ -9,8 +9,9 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Node, Operator, Value
+from opruntime.ir import Node, Operator, TensorType, Value
 from opruntime.ir.assumptions import Assumptions
+from opruntime.ir.dims import Dim
 from opruntime.ir.registry import built_in
 from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
 
@@ -86,20 +87,22 @@ def why_not_generated(node: Node, assumptions: Assumptions) -> str | None:
     rule = rule_for(node)
     if rule is None:
         return "no generated kernel"
-    tensors = [*rule.data(node), *node.outputs]
-    for value in tensors:
-        if not value.has_rank:
+    sizes: list[Dim] = []
+    for value in (*rule.data(node), *node.outputs):
+        tensor = value.type
+        if not isinstance(tensor, TensorType) or tensor.dims is None:
             return "a value that is not a tensor of known rank"
-        if value.dtype not in rule.dtypes:
-            return f"no generated kernel for {'strings' if value.dtype.kind == 'O' else value.dtype}"
-        if value.rank > _MOST_AXES:
+        if tensor.dtype not in rule.dtypes:
+            return f"no generated kernel for {'strings' if tensor.dtype.kind == 'O' else tensor.dtype}"
+        if len(tensor.dims) > _MOST_AXES:
             return f"a tensor of more than {_MOST_AXES} axes"
+        sizes += tensor.dims
     for name in _WINDOW_ATTRIBUTES if node.attrs else ():
         if any(abs(length) > _LONGEST_WINDOW for length in node.attrs.get(name) or ()):
             return f"{name} beyond {_LONGEST_WINDOW}"
     if rule.refuses is not None and (reason := rule.refuses(node)) is not None:
         return reason
-    for size in dict.fromkeys(size for value in tensors for size in value.dims):
+    for size in dict.fromkeys(sizes):
         if not assumptions.at_least(size, 1):
             return "an empty tensor" if size == 0 else "a size that may be zero"
     return None

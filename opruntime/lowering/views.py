@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,7 @@ from opruntime.ir.dims import Dim
 _ORDINARY_SIZE = 1009
 
 
+@functools.lru_cache(maxsize=256)
 def magnitude(size: Dim) -> int:
     """A number that orders strides as they are ordered for ordinary sizes."""
     if isinstance(size, int):
@@ -40,9 +42,12 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class View:
-    """An axis of size 1 always has stride 0, so that views of the same cells in the same order are equal."""
+    """An axis of size 1 always has stride 0, so that views of the same cells in the same order are equal.
+
+    A view is never changed. It is not declared frozen, because that would make each one several times slower to make.
+    """
 
     buffer: Buffer
     offset: Dim
@@ -51,14 +56,14 @@ class View:
     read_as: np.dtype | None = None
     """The dtype of the view's elements, if it is wider than the buffer's."""
 
+    def __hash__(self) -> int:
+        return hash((self.buffer, self.offset, self.strides))
+
     @classmethod
     def dense(cls, buffer: Buffer, sizes: Sequence[Dim], order: Sequence[int] | None = None) -> View:
         """The whole buffer, with `order` listing the axes from the outermost in memory to the innermost."""
-        strides: list[Dim] = [0] * len(sizes)
-        step: Dim = 1
-        for axis in reversed(range(len(sizes)) if order is None else order):
-            strides[axis], step = step, step * sizes[axis]
-        return cls(buffer, 0, (), ()).restride(sizes, strides)
+        sizes = tuple(sizes)
+        return cls(buffer, 0, sizes, _dense_strides(sizes, None if order is None else tuple(order)))
 
     @property
     def dtype(self) -> np.dtype:
@@ -75,8 +80,7 @@ class View:
     @property
     def moving_axes(self) -> list[int]:
         """The axes along which the address changes, outermost in memory first."""
-        moving = [axis for axis, stride in enumerate(self.strides) if stride != 0]
-        return sorted(moving, key=lambda axis: -magnitude(self.strides[axis]))
+        return list(_moving_axes(self.strides))
 
     @property
     def order(self) -> list[int]:
@@ -87,28 +91,25 @@ class View:
     @property
     def is_broadcast(self) -> bool:
         """Whether some cell appears more than once."""
-        return any(stride == 0 and size != 1 for size, stride in zip(self.dims, self.strides))
+        return 0 in self.strides and any(stride == 0 and size != 1 for size, stride in zip(self.dims, self.strides))
 
     def is_whole(self, order: Sequence[int] | None = None) -> bool:
         """Whether this is all of its buffer, laid out densely in that order."""
-        dense = View.dense(self.buffer, self.dims, order)
-        return self.size * self.dtype.itemsize == self.buffer.nbytes and (self.offset, self.strides) == (
-            0,
-            dense.strides,
-        )
+        if self.offset != 0 or self.strides != View.dense(self.buffer, self.dims, order).strides:
+            return False
+        return self.size * (self.dtype.itemsize // self.buffer.dtype.itemsize) == self.buffer.size
 
     def is_unit(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.dims[axis] == 1
 
     def restride(self, sizes: Iterable[Dim], strides: Iterable[Dim], shift: Dim = 0) -> View:
         sizes = tuple(sizes)
-        strides = tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides))
+        strides = tuple([0 if size == 1 else stride for size, stride in zip(sizes, strides)])
         return View(self.buffer, self.offset + shift, sizes, strides, self.read_as)
 
     def permute(self, axes: Iterable[int]) -> View:
         """The listed axes in that order. An axis that is left out stays at its first position."""
-        axes = list(axes)
-        return self.restride([self.dims[axis] for axis in axes], [self.strides[axis] for axis in axes])
+        return self.along(list(axes))
 
     def along(self, axes: Sequence[int | None]) -> View:
         """Like `permute`, where None is a new axis of size 1."""
@@ -146,15 +147,37 @@ class View:
 
     def reshape(self, sizes: Sequence[Dim]) -> View | None:
         """The same cells in row-major order under another shape of the same size, if strides can say it."""
-        strides: list[Dim] = [0] * len(sizes)
-        for old, new in matching_runs(self.dims, sizes):
-            run = [axis for axis in old if self.dims[axis] != 1]
-            if any(self.strides[a] != self.strides[b] * self.dims[b] for a, b in itertools.pairwise(run)):
-                return None
-            step = self.strides[run[-1]] if run else 0
-            for axis in reversed(new):
-                strides[axis], step = step, step * sizes[axis]
-        return self.restride(sizes, strides)
+        strides = reshaped_strides(self.dims, self.strides, sizes)
+        return None if strides is None else self.restride(sizes, strides)
+
+
+# A graph has few layouts, and arithmetic on symbolic sizes is slow.
+@functools.lru_cache(maxsize=256)
+def _dense_strides(sizes: tuple[Dim, ...], order: tuple[int, ...] | None) -> tuple[Dim, ...]:
+    strides: list[Dim] = [0] * len(sizes)
+    step: Dim = 1
+    for axis in reversed(range(len(sizes)) if order is None else order):
+        if sizes[axis] != 1:
+            strides[axis], step = step, step * sizes[axis]
+    return tuple(strides)
+
+
+@functools.lru_cache(maxsize=256)
+def _moving_axes(strides: tuple[Dim, ...]) -> tuple[int, ...]:
+    moving = [axis for axis, stride in enumerate(strides) if stride != 0]
+    return tuple(sorted(moving, key=lambda axis: -magnitude(strides[axis])))
+
+
+def reshaped_strides(sizes: Sequence[Dim], strides: Sequence[Dim], new_sizes: Sequence[Dim]) -> list[Dim] | None:
+    result: list[Dim] = [0] * len(new_sizes)
+    for old, new in matching_runs(sizes, new_sizes):
+        run = [axis for axis in old if sizes[axis] != 1]
+        if any(strides[a] != strides[b] * sizes[b] for a, b in itertools.pairwise(run)):
+            return None
+        step = strides[run[-1]] if run else 0
+        for axis in reversed(new):
+            result[axis], step = step, step * new_sizes[axis]
+    return result
 
 
 def matching_runs(old: Sequence[Dim], new: Sequence[Dim]) -> list[tuple[range, range]]:
@@ -172,10 +195,11 @@ def merge_axes(sizes: Sequence[Dim], views: Sequence[View], axes: Iterable[int])
     """The fewest axes that walk these ones in every view: their sizes, and the old axis whose stride each one takes."""
     merged: list[Dim] = []
     kept: list[int] = []
+    layouts = {view.strides for view in views}
     for axis in axes:
         if sizes[axis] == 1:
             continue
-        if kept and all(view.strides[kept[-1]] == view.strides[axis] * sizes[axis] for view in views):
+        if kept and all(strides[kept[-1]] == strides[axis] * sizes[axis] for strides in layouts):
             merged[-1], kept[-1] = merged[-1] * sizes[axis], axis
         else:
             merged.append(sizes[axis])
