@@ -9,13 +9,12 @@ from google.protobuf.message import Message
 from onnx import ModelProto
 
 from opruntime.errors import Error
-from opruntime.formats.caffe2.reading import read_net, recognised_net
+from opruntime.formats import recognition
 from opruntime.formats.files import Bytes, FilePath
-from opruntime.formats.onnx.exporter import export_model
 from opruntime.formats.onnx.importer import import_model
 from opruntime.formats.onnx.reading import read_model
-from opruntime.formats.onnx.saving import save_model
 from opruntime.ir import Graph, collector
+from opruntime.kernels import mapped_files
 
 __all__ = ["load", "save", "to_onnx"]
 
@@ -31,18 +30,48 @@ def load(
     A Caffe2 net takes its weights from the net `init`. `shapes` maps its inputs' names to their shapes, or is the path
     of a value_info.json; by default that is the one beside the net, if there is one.
     """
-    net = recognised_net(model) if init is None and shapes is None else read_net(model)
-    if net is None:
-        return import_model(*read_model(model))
-    from opruntime.formats.caffe2.importer import import_net  # an ONNX model need not wait for this to load
+    try:
+        if init is None and shapes is None and not recognition.may_be_caffe2(model):
+            return _load_onnx(model)
+        from opruntime.formats.caffe2.importer import import_net
+        from opruntime.formats.caffe2.reading import read_net, recognised_net
 
-    return import_net(net, None if init is None else read_net(init), model, shapes)
+        net = recognised_net(model) if init is None and shapes is None else read_net(model)
+        if net is None:
+            return _load_onnx(model)
+        return import_net(net, None if init is None else read_net(init), model, shapes)
+    except MemoryError:
+        raise Error("there is not enough memory to load the model") from None
+
+
+def _load_onnx(source: Any) -> Graph:
+    """A save removes the data of the model that it replaces, so data is only gone if a second reading says so too."""
+    failed = None
+    while True:
+        model, tensors = read_model(source)
+        try:
+            graph = import_model(model, tensors)
+            break
+        except Error:
+            if tensors.external.failed in (None, failed):
+                raise
+            failed = tensors.external.failed
+    for file in tensors.files:
+        file.check()
+        mapped_files.evict(file.bytes)  # reading a tensor's header brings in the pages around it
+    mapped_files.record_sources(graph, tensors.files)
+    return graph
 
 
 def to_onnx(graph: Graph, opset: int | None = None) -> ModelProto:
     """The graph in standard ONNX operators: in the given opset, or else in 21 or the lowest later one that it needs."""
+    from opruntime.formats.onnx.exporter import export_model  # a program that only loads need not wait for this
+
     _check_graph(graph)
-    return export_model(graph, opset)
+    try:
+        return export_model(graph, opset)
+    except MemoryError:
+        raise Error("there is not enough memory to export the model") from None
 
 
 def save(graph: Graph, path: FilePath, opset: int | None = None, *, external_data: bool | None = None) -> None:
@@ -50,6 +79,8 @@ def save(graph: Graph, path: FilePath, opset: int | None = None, *, external_dat
 
     Weights go to a second file beside it when they pass 2 GB, or with `external_data=True`.
     """
+    from opruntime.formats.onnx.saving import save_model
+
     _check_graph(graph)
     if not isinstance(path, str | os.PathLike):
         raise Error(f"a model is saved to a path, not to {type(path).__name__}")

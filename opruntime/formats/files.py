@@ -3,11 +3,12 @@
 import contextlib
 import io
 import os
-import secrets
-import shutil
-from collections.abc import Iterator
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import BinaryIO, TypeAlias, TypeVar
 
 from opruntime.errors import Error
 
@@ -15,6 +16,9 @@ FilePath: TypeAlias = str | os.PathLike[str]
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
 _LFS_POINTER = b"version https://git-lfs"
+_PATIENCE_SECONDS = 5
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -46,23 +50,55 @@ def _open_regular(path: Path, label: str) -> BinaryIO:
         raise Error(f"{label} does not exist")
     if not path.is_file():
         raise Error(f"{label} is not a regular file")
-    return path.open("rb")
+    return _patiently(lambda: path.open("rb"))
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A stream whose contents take the place of `path` in one step, once they are all on disk."""
-    draft = path.parent / f".{secrets.token_hex(8)}.partial"
+    with writing(path) as token, committing(path, token) as stream:
+        yield stream
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[str]:
+    """The first half of `replacing`: the token of a writer of `path`. A failure of the system becomes an Error."""
+    from opruntime.formats import drafts
+
+    if "\0" in str(path):
+        raise Error(f"{describe(path)} cannot be written: its name has a null character")
     try:
-        with draft.open("xb") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        if path.is_file():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+        if path.is_dir():
+            raise Error(f"{describe(path)} cannot be written: it is a directory")
+        with drafts.writer(path) as token:
+            yield token
     except OSError as error:
         raise Error(f"{describe(path)} cannot be written: {error.strerror}") from error
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    except MemoryError:
+        raise Error(f"{describe(path)} cannot be written: there is not enough memory") from None
+
+
+@contextlib.contextmanager
+def committing(path: Path, token: str, before: Callable[[], None] = lambda: None) -> Iterator[BinaryIO]:
+    """The second half. `before` is called at the last moment at which the old file is there."""
+    from opruntime.formats import drafts
+
+    draft = drafts.draft_path(path.parent, token)
+    with draft.open("xb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
+    with contextlib.suppress(OSError):  # there may be no old file, or no modes on this file system
+        draft.chmod(stat.S_IMODE(path.stat().st_mode))
+    before()
+    _patiently(lambda: draft.replace(path))
+
+
+def _patiently(act: Callable[[], T]) -> T:
+    """Windows refuses to replace a file while it is being read, and to open one while it is being replaced."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return act()
+        time.sleep(0.002)
+    return act()

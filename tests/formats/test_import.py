@@ -1,6 +1,5 @@
 """What a model can hold, and the forms that it comes in."""
 
-import mmap
 import tracemalloc
 
 import numpy as np
@@ -9,6 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opruntime
+from opruntime.kernels import mapped_files
 from tests.formats.models import floats, one_node, parse, run
 from tests.support import normal
 
@@ -130,10 +130,9 @@ def test_external_data_is_mapped_from_past_four_gigabytes(tmp_path):
     with (tmp_path / "data").open("wb") as file:  # a hole, which takes no room
         file.seek(offset)
         file.write(floats(1, 2).tobytes())
-    owner = weight = opruntime.load(tmp_path / "m.onnx").weights["w"]
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    assert weight.tolist() == [1, 2] and isinstance(owner.obj, mmap.mmap)
+    weight = opruntime.load(tmp_path / "m.onnx").weights["w"]
+    file, place = mapped_files.locate(weight)
+    assert weight.tolist() == [1, 2] and file.is_mapped and place == offset
 
 
 def test_a_download_cache_of_links_works(tmp_path):

@@ -3,17 +3,15 @@
 import json
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from google.protobuf import message, text_format
 
 from opruntime.errors import Error
 from opruntime.formats import files
-from opruntime.formats.onnx.reading import BINARY, format_of
+from opruntime.formats.caffe2.messages import NetDef
+from opruntime.formats.recognition import NET_STARTS, has_net_text_extension, is_net_message
 
-_TEXT_EXTENSIONS = (".pbtxt", ".prototxt", ".textproto", ".txtpb", ".txt")
-_NET_STARTS = (b"\x0a", b"\x12")  # the tags of a NetDef's name and operators; an ONNX model starts with 0x08
 _NOT_FOR_ONNX = "if it is an ONNX model, give neither an init net nor shapes"
 _OPERATOR_FIELD = re.compile(r"\bop\s*:?\s*[{<\[]")
 # Strings and comments are matched too, so that a name inside one is passed over.
@@ -21,21 +19,18 @@ _OLD_FIELD = re.compile(r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|#.*|\b(?P<ol
 
 
 def recognised_net(source: Any) -> Any:
-    """The net that the source holds, or None if it does not look like one."""
-    if _is_net_message(source):
+    """The net in a source that `may_be_caffe2`, or None if it holds none."""
+    if is_net_message(source):
         return read_net(source)
-    if not isinstance(source, str | os.PathLike | files.Bytes):
-        return None
     with files.opened(source) as stream:
-        if _is_text(source):
+        if has_net_text_extension(source):
             text = _decoded(stream.read())
             return read_net(source) if _OPERATOR_FIELD.search(text) and "ir_version" not in text else None
-        if (start := stream.read(1)) not in _NET_STARTS or _has_other_text_format(source):
-            return None
+        start = stream.read(1)
     try:
         net = read_net(source)
     except Error:
-        if start != _NET_STARTS[0]:  # an ONNX model that lacks its version starts with the other tag
+        if start != NET_STARTS[0]:  # an ONNX model that lacks its version starts with the other tag
             return None
         label = files.describe(source)
         raise Error(f"{label} is not an ONNX model. If it is a Caffe2 net, it is truncated or damaged") from None
@@ -44,11 +39,9 @@ def recognised_net(source: Any) -> Any:
 
 def read_net(source: Any) -> Any:
     """A path's extension tells the text format from the binary one."""
-    from opruntime.formats.caffe2.messages import NetDef  # loading an ONNX model need not build the classes
-
     if isinstance(source, NetDef):
         return source
-    if _is_net_message(source):
+    if is_net_message(source):
         return NetDef.FromString(source.SerializeToString())
     if not isinstance(source, str | os.PathLike | files.Bytes):
         raise Error(f"a Caffe2 net is a path, bytes or a NetDef, not {type(source).__name__}")
@@ -57,28 +50,15 @@ def read_net(source: Any) -> Any:
     with files.opened(source) as stream:
         data = stream.read()
     try:
-        if _is_text(source):
+        if has_net_text_extension(source):
             return text_format.Parse(_with_new_field_names(_decoded(data)), NetDef())
         net = NetDef.FromString(data)
     except (message.Error, text_format.Error, ValueError, RecursionError) as error:
-        cause = f"{error!s:.300}" if _is_text(source) or data.startswith(_NET_STARTS) else _NOT_FOR_ONNX
+        cause = f"{error!s:.300}" if has_net_text_extension(source) or data.startswith(NET_STARTS) else _NOT_FOR_ONNX
         raise Error(f"{files.describe(source)} is not a Caffe2 net, or is truncated or damaged: {cause}") from None
-    if not net.op and not data.startswith(_NET_STARTS):
+    if not net.op and not data.startswith(NET_STARTS):
         raise Error(f"{files.describe(source)} is not a Caffe2 net: {_NOT_FOR_ONNX}")
     return net
-
-
-def _is_net_message(source: Any) -> bool:
-    return isinstance(source, message.Message) and source.DESCRIPTOR.full_name == "caffe2.NetDef"
-
-
-def _is_text(source: files.FilePath | files.Bytes) -> bool:
-    return not isinstance(source, files.Bytes) and Path(source).suffix.lower() in _TEXT_EXTENSIONS
-
-
-def _has_other_text_format(source: files.FilePath | files.Bytes) -> bool:
-    """ONNX's JSON and its own syntax may start with a line break, which is also the tag of a net's name."""
-    return not isinstance(source, files.Bytes) and format_of(Path(source)) != BINARY
 
 
 def _decoded(data: bytes) -> str:

@@ -1,8 +1,10 @@
 """From a path, bytes or a message to the parsed model and the reader of its tensors."""
 
 import os
+import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf import json_format, message, text_format
 
@@ -11,6 +13,8 @@ from opruntime.formats import files
 from opruntime.formats.onnx import wire
 from opruntime.formats.onnx.structure import text
 from opruntime.formats.onnx.tensors import TensorReader
+from opruntime.kernels import memory
+from opruntime.kernels.mapped_files import MappedFile
 
 BINARY = "protobuf"
 _PARSE_FAULTS = (message.Error, text_format.Error, json_format.Error, onnx.parser.ParseError)
@@ -40,13 +44,25 @@ def read_model(source: files.FilePath | files.Bytes | onnx.ModelProto) -> tuple[
 
 
 def _parse(source: files.FilePath | files.Bytes) -> tuple[onnx.ModelProto, TensorReader]:
-    path = None if isinstance(source, files.Bytes) else Path(source)
-    file_format = BINARY if path is None else format_of(path)
     with files.opened(source) as stream:
-        if file_format == BINARY:
-            remainder, lifted = wire.split_model(stream)
-            return onnx.ModelProto.FromString(remainder), TensorReader(path, lifted)
-        source_text = stream.read().decode("utf-8-sig")
+        if isinstance(source, files.Bytes):
+            return _parse_bytes(stream.read())
+        path, file_format = Path(source), format_of(Path(source))
+        # Windows would let nobody replace a model file that is mapped.
+        file = MappedFile(stream, path, may_map=file_format == BINARY and sys.platform != "win32")
+    if file_format == BINARY:
+        remainder, lifted = wire.split_model(file.bytes)
+        return onnx.ModelProto.FromString(remainder), TensorReader(path, lifted, file)
+    source_text, tensors = str(file.bytes.data, "utf-8-sig"), TensorReader(path, model_file=file)
     if file_format == "onnxtxt":  # onnx's own entry for this format warns that it is experimental
-        return onnx.parser.parse_model(source_text), TensorReader(path)
-    return onnx.load_model_from_string(source_text, file_format), TensorReader(path)
+        return onnx.parser.parse_model(source_text), tensors
+    return onnx.load_model_from_string(source_text, file_format), tensors
+
+
+def _parse_bytes(data: bytes) -> tuple[onnx.ModelProto, TensorReader]:
+    """Each large tensor gets memory of its own, which can be freed without the others."""
+    remainder, lifted = wire.split_model(np.frombuffer(data, np.uint8))
+    for key, view in lifted.items():
+        lifted[key] = memory.permanent(view.size, huge_pages=False)
+        lifted[key][:] = view
+    return onnx.ModelProto.FromString(remainder), TensorReader(None, lifted)

@@ -1,29 +1,36 @@
 """Tensors to read-only arrays and back, wherever their data is: in the message, lifted from the file, or beside it."""
 
 import math
-import mmap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path, PureWindowsPath
-from typing import BinaryIO
+from pathlib import Path
 
 import numpy as np
 import onnx
 
 from opruntime.errors import Error
-from opruntime.formats import files
+from opruntime.formats.onnx import wire
+from opruntime.formats.onnx.external_data import DataFile, DataReader
 from opruntime.ir import types
-from opruntime.kernels import memory
+from opruntime.kernels import mapped_files, memory
 from opruntime.kernels.casting import bit_width
 
 _SMALLEST_EXTERNAL = 1024  # bytes; shape inference needs small tensors, such as shapes, in the model itself
 
 
 class TensorReader:
-    def __init__(self, model_path: Path | None = None, lifted: Mapping[bytes, np.ndarray] | None = None) -> None:
-        self._model_path = model_path
-        self._lifted = lifted or {}
-        self._mapped: dict[str, np.ndarray] = {}
+    def __init__(
+        self,
+        model_path: Path | None = None,
+        lifted: Mapping[bytes, np.ndarray] | None = None,
+        model_file: mapped_files.MappedFile | None = None,
+    ) -> None:
+        self._lifted, self._model_file = lifted or {}, model_file
+        self.external = DataReader(model_path)
+
+    @property
+    def files(self) -> list[mapped_files.MappedFile]:
+        """The model's file, and the data files that have been read."""
+        return [] if self._model_file is None else [self._model_file, *self.external.files.values()]
 
     def dense(self, tensor: onnx.TensorProto) -> np.ndarray:
         try:
@@ -57,7 +64,7 @@ class TensorReader:
             return np.array([item.decode() for item in tensor.string_data], object).reshape(shape)
         size = -(-math.prod(shape) * bit_width(dtype) // 8)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            data = self._external({entry.key: entry.value for entry in tensor.external_data}, size)
+            data = self.external.read(tensor, size)
         elif raw := tensor.raw_data:
             data = self._lifted[raw] if len(raw) == 16 and raw in self._lifted else np.frombuffer(raw, np.uint8)
         else:
@@ -68,43 +75,9 @@ class TensorReader:
             packed = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes())
             return onnx.numpy_helper.to_array(packed)
         array = data != 0 if dtype == types.BOOL else data.view(dtype)
-        return np.require(array, requirements="A").reshape(shape)
-
-    def _external(self, entries: Mapping[str, str], size: int) -> np.ndarray:
-        location = entries.get("location", "")
-        if location not in self._mapped:
-            with files.opened(self._locate(location)) as stream:
-                mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-            self._mapped[location] = np.frombuffer(mapping, np.uint8)
-        data = self._mapped[location]
-        offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or size
-        if offset < 0 or length < 0 or offset + length > data.size:
-            raise Error(f"it needs {length:,} bytes at offset {offset:,} of {location!r}, which has {data.size:,}")
-        return data[offset : offset + length]
-
-    def _locate(self, location: str) -> Path:
-        if self._model_path is None:
-            raise Error(f"its data is in the external file {location!r}, so the model must be loaded from its path")
-        outside = Error(f"its external data {location!r} is outside the model's folder")
-        spelled = PureWindowsPath(location)  # which reads both kinds of separator
-        if spelled.anchor or ".." in spelled.parts:
-            raise outside
-        # A download cache keeps the model and its data as links into one folder, which is then the model's too.
-        folders = [self._model_path.parent.resolve(), self._model_path.resolve().parent]
-        for folder in folders:
-            if _is_file(folder / location):
-                path = (folder / location).resolve()
-                if not path.is_relative_to(folders[0]) and not path.is_relative_to(folders[1]):
-                    raise outside
-                return path
-        raise Error(f"its external data file {location!r} is missing from {files.describe(folders[0])}")
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # such as a name that is too long
-        return False
+        if size < wire.LARGE or self._model_file is None:  # a large view of a file stays one, even if misaligned
+            array = np.require(array, requirements="A")
+        return array.reshape(shape)
 
 
 def _checked_shape(sizes: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
@@ -115,23 +88,9 @@ def _checked_shape(sizes: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
     return shape
 
 
-@dataclass(frozen=True)
-class DataFile:
-    """An external data file that is being written, and the name that the model will know it by."""
-
-    stream: BinaryIO
-    location: str
-
-    def append(self, data: bytes | memoryview) -> dict[str, str]:
-        """Add one tensor's bytes, aligned so that they can be mapped, and say where they are."""
-        self.stream.write(bytes(-self.stream.tell() % mmap.ALLOCATIONGRANULARITY))
-        place = {"location": self.location, "offset": str(self.stream.tell()), "length": str(len(data))}
-        self.stream.write(data)
-        return place
-
-
 def write_tensor(tensor: onnx.TensorProto, array: np.ndarray, data_file: DataFile | None) -> None:
     """Fill in a tensor's type, shape and data."""
+    mapped_files.check(array)
     tensor.data_type = types.onnx_code(array.dtype)
     tensor.dims.extend(array.shape)
     if array.dtype == types.STRING:
@@ -141,7 +100,5 @@ def write_tensor(tensor: onnx.TensorProto, array: np.ndarray, data_file: DataFil
     data = onnx.numpy_helper.from_array(array).raw_data if packed else array.ravel().view(np.uint8).data
     if data_file is None or len(data) < _SMALLEST_EXTERNAL:
         tensor.raw_data = bytes(data)
-        return
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in data_file.append(data).items():
-        tensor.external_data.add(key=key, value=value)
+    else:
+        data_file.append(tensor, data)

@@ -1,20 +1,17 @@
-"""Reading a binary model so that its weights are in memory once.
+"""Reading a binary model without copying its weights.
 
-Protobuf would hold the file's bytes, its own copy of them, and a third copy for each tensor that is asked for. So
-large tensor data goes from the file straight into arrays, and protobuf parses what remains.
+Protobuf would make its own copy of the file's bytes, and another for each tensor that is asked for. So large tensor
+data is lifted out as views of the file, and protobuf parses what remains.
 """
 
 import os
-from typing import BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from opruntime.kernels import memory
-
-_LARGE = 1 << 14
+LARGE = 1 << 14
 _DEEPEST = 100  # as deep as protobuf itself goes
-_VARINT, _DELIMITED = 0, 2
+_VARINT, _DELIMITED, _GROUP_START, _GROUP_END = 0, 2, 3, 4
 _FIXED_SIZES = {1: 8, 5: 4}
 _FLOAT_DATA, _RAW_DATA = 4, 9  # packed floats have the same bytes as raw ones
 
@@ -28,57 +25,60 @@ _ROUTES: dict[str, dict[int, str]] = {
 }
 
 
-def split_model(stream: BinaryIO) -> tuple[bytes, dict[bytes, np.ndarray]]:
+def split_model(data: np.ndarray) -> tuple[bytes, dict[bytes, np.ndarray]]:
     """The serialised model with a random key as each large tensor's `raw_data`, and the bytes for each key."""
-    size = stream.seek(0, os.SEEK_END)
-    stream.seek(0)
     lifted: dict[bytes, np.ndarray] = {}
-    return _strip(stream, size, "model", lifted, 0), lifted
+    return _strip(data, "model", lifted, 0), lifted
 
 
-def _strip(stream: BinaryIO, size: int, message: str, lifted: dict[bytes, np.ndarray], depth: int) -> bytes:
-    if size < _LARGE or depth > _DEEPEST:
-        return stream.read(size)
-    kept, end = bytearray(), stream.tell() + size
-    while stream.tell() < end:
-        tag = _read_varint(stream)
+def _strip(data: np.ndarray, message: str, lifted: dict[bytes, np.ndarray], depth: int) -> bytes:
+    view, routes = data.data, _ROUTES[message]
+    if len(view) < LARGE or depth > _DEEPEST:
+        return bytes(view)
+    large, routed, position = [], 0, 0
+    while position < len(view):
+        start = position
+        tag, position = _read_varint(view, position)
         number, wire_type = tag >> 3, tag & 7
-        if wire_type == _VARINT:
-            kept += _varint(tag) + _varint(_read_varint(stream))
+        routed += number in routes
+        if wire_type == _DELIMITED:
+            length, position = _read_varint(view, position)
+            if length >= LARGE and number in routes:
+                large.append((number, start, position, position + length))
+            position += length
+        elif wire_type == _VARINT:
+            _, position = _read_varint(view, position)
         elif wire_type in _FIXED_SIZES:
-            kept += _varint(tag) + stream.read(_FIXED_SIZES[wire_type])
-        elif wire_type == _DELIMITED and (length := _read_varint(stream)) <= end - stream.tell():
-            inner = _ROUTES[message].get(number) if length >= _LARGE else None
-            if inner == "data":
-                number, payload = _RAW_DATA, _lift(stream, length, lifted)
-            else:
-                payload = _strip(stream, length, inner, lifted, depth + 1) if inner else stream.read(length)
-            kept += _varint(number << 3 | _DELIMITED) + _varint(len(payload))
-            kept += payload
+            position += _FIXED_SIZES[wire_type]
+        elif wire_type in (_GROUP_START, _GROUP_END):
+            return bytes(view)
         else:
-            raise DecodeError("a field is malformed, or runs past the end")
-    if stream.tell() != end:
+            raise DecodeError("a field is malformed")
+        if message == "tensor" and routed > 1:  # the data comes in chunks, which protobuf joins
+            return bytes(view)
+    if position != len(view):
         raise DecodeError("a field runs past the end")
-    return bytes(kept)
+    kept, done = list[bytes | memoryview](), 0
+    for number, start, first, end in large:
+        if routes[number] == "data":
+            number, payload = _RAW_DATA, os.urandom(16)
+            lifted[payload] = data[first:end]
+        else:
+            payload = _strip(data[first:end], routes[number], lifted, depth + 1)
+        kept += view[done:start], _varint(number << 3 | _DELIMITED), _varint(len(payload)), payload
+        done = end
+    return b"".join([*kept, view[done:]])
 
 
-def _lift(stream: BinaryIO, size: int, lifted: dict[bytes, np.ndarray]) -> bytes:
-    key, data = os.urandom(16), memory.permanent(size, huge_pages=False)
-    if stream.readinto(data) != size:  # type: ignore[attr-defined]
-        raise DecodeError("the data ends early")
-    data.flags.writeable = False
-    lifted[key] = data
-    return key
-
-
-def _read_varint(stream: BinaryIO) -> int:
-    number = 0
-    for shift in range(0, 70, 7):
-        if not (byte := stream.read(1)):
-            break
-        number |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return number
+def _read_varint(view: memoryview, position: int) -> tuple[int, int]:
+    """The number, and the position after it."""
+    number = shift = 0
+    while position < len(view) and shift < 70:
+        byte = view[position]
+        number |= (byte & 0x7F) << shift
+        position, shift = position + 1, shift + 7
+        if byte < 0x80:
+            return number, position
     raise DecodeError("a number is malformed, or runs past the end")
 
 
