@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from benchmarks import command, core, inference, memory, mixed_lengths, pipelines, scaling, startup, training
+from benchmarks import command, converted, core, inference, memory, mixed_lengths, pipelines, scaling, startup, training
 
 command.main(
     __doc__,
     core.BENCHMARK,
     *inference.BENCHMARKS,
+    converted.BENCHMARK,
     pipelines.BENCHMARK,
     training.BENCHMARK,
     mixed_lengths.BENCHMARK,

@@ -20,6 +20,6 @@ def main(description: str | None, names: Iterable[str], check: Callable[[str], t
         except Exception as failure:
             passed, details = False, describe(failure)
         failures += not passed
-        print(f"{name:14}{'ok' if passed else 'FAILED':8}{details}", flush=True)
+        print(f"{name:{2 + max(map(len, chosen))}}{'ok' if passed else 'FAILED':8}{details}", flush=True)
     print(f"{len(chosen) - failures} of {len(chosen)} agree")
     sys.exit(failures > 0)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnxruntime
 
@@ -40,7 +41,7 @@ def four_bit(original: Workload, target: Path) -> None:
 def operator_form_int8(original: Workload, target: Path) -> None:
     from onnxruntime.quantization import CalibrationDataReader, QuantFormat, quantize_static
 
-    samples = (original.feeds(2 * run + 2) for run in range(CALIBRATION_RUNS))
+    samples = (original.make_feeds(np.random.default_rng(100 + run), 0) for run in range(CALIBRATION_RUNS))
 
     class Samples(CalibrationDataReader):
         def get_next(self) -> dict | None:

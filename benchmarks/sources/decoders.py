@@ -20,6 +20,10 @@ _PACKAGES = {
         *("optimum==2.1.0", "optimum-onnx", "transformers==4.55.4", "tokenizers<0.22", "huggingface_hub<1"),
         *("kernels==0.9.0", "requests", "urllib3", "charset_normalizer", "certifi"),
     ],
+    "clients": [
+        *("fastembed", "loguru", "mmh3", "py-rust-stemmers", "requests", "urllib3", "charset_normalizer", "certifi"),
+        *("piper-tts", "pathvalidate", "faster-whisper", "av", "ctranslate2"),
+    ],
     "llama": ["llama-cpp-python", "gguf", "diskcache"],
 }
 # llama.cpp is compiled for this processor, since published builds leave out its vector instructions.
