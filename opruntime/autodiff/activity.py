@@ -45,7 +45,7 @@ def obstacle(node: Node, quantised: Set[Value]) -> str | None:
         return None
     if node.subgraphs or not all(isinstance(value.type, types.TensorType) for value in node.operands + node.outputs):
         return "quantised values cannot be followed into a subgraph or a container; dequantise them first"
-    opaque = node.is_random or node.op.name == "BitCast"  # neither can be run again on floats to the same effect
+    opaque = node.is_random or node.op.kind == "bitcast"  # neither can be run again on floats to the same effect
     for position, value in enumerate(node.inputs):
         if value is not None and value in quantised and (opaque or not takes_floats(node, position)):
             return f"it does not treat the quantised {value.name!r} as real numbers; dequantise it first"
@@ -54,7 +54,7 @@ def obstacle(node: Node, quantised: Set[Value]) -> str | None:
 
 def casts_quantised(node: Node, quantised: Set[Value]) -> bool:
     """A cast keeps the numbers, so a value stays quantised in a wider integer type."""
-    return node.op.name in ("Cast", "CastLike") and node.inputs[0] in quantised
+    return node.op.kind == "cast" and node.inputs[0] in quantised
 
 
 def takes_floats(node: Node, position: int) -> bool:

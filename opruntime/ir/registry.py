@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from opruntime import providers
 from opruntime.errors import Error, did_you_mean
@@ -85,7 +85,7 @@ class Operator:
     """Whether inputs broadcast, so that the sweep must sum each gradient back to its input's shape."""
 
     quantised: bool = False
-    """Whether its integer and 8-bit float operands stand for real numbers, whose gradients are float32. See `codes`."""
+    """Whether its integer and 8-bit float operands stand for real numbers, whose gradients are float32."""
 
     random: bool | Callable[..., bool] = False
     """Whether a node must run each time and on its own: never folded, and never merged with a twin."""
@@ -95,6 +95,42 @@ class Operator:
 
     specialise: Callable[..., Mapping[str, Any]] | None = None
     """(*values, **attributes) -> the graph attributes, retyped for these inputs."""
+
+    # What passes, transforms and tools know of an operator. None of them is needed for a right result.
+
+    kind: Literal["compute", "move", "reshape", "cast", "bitcast", "branch", "loop"] = "compute"
+    """What it does with cells. A move copies or fills them, a reshape passes on all of the first input's in their
+    order, a cast keeps their numbers and a bitcast their bits. A branch runs one subgraph, and a loop repeats one."""
+
+    axes: Callable[..., Any] | None = None
+    """(node) -> how its tensors share their axes, or None. See `ops/axes.py`."""
+
+    batch: Callable[..., Any] | None = None
+    """(batch) -> the outputs for all examples at once, or None. See `ops/batching.py`. `vmap` tries this, then `axes`,
+    then `expand`, and last runs the node in a Scan."""
+
+    images: tuple[int, ...] | None = None
+    """For an operator that gives an NCHW image and has no `order`: the inputs that are such images too."""
+
+    settings: tuple[int, ...] = ()
+    """The float inputs that are statistics or settings, which no gradient step should move."""
+
+    weights: tuple[int, ...] = ()
+    """For a layer: the inputs that it learns, even where one has a single element."""
+
+    counts: tuple[int, ...] = ()
+    """The inputs in whose data it counts something, as NonZero does, so that output sizes change from run to run."""
+
+    flops: Callable[..., Any] | Literal["parts"] | None = None
+    """(node) -> the operations of a node that takes many for each cell, a multiply-add being two. "parts" counts
+    its expansion."""
+
+    simplify: Callable[..., Any] | None = None
+    """(builder, node, *inputs) -> what replaces the node in a plan, or None: its outputs, or the subgraph that gives
+    them from the node's captures. The inputs are simplified already, and the replacement is taken as it is."""
+
+    fuses: bool = True
+    """Whether a plan gains by expanding a node that has a kernel."""
 
     def __post_init__(self) -> None:
         if self.kernel is None and (prepare := self.prepare) is not None:

@@ -6,13 +6,23 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Builder, Dim, Parameter, TensorType, Type, Value, dims, shapes
+from opruntime.ir import Attribute, Builder, Dim, Node, Parameter, TensorType, Type, Value, dims, shapes
 from opruntime.ir.inference import MAX_RANK, symbolic_array
 from opruntime.ir.schema import INDICES
 from opruntime.kernels.precision import accumulator
 
 ORDER = Attribute("string", "NCHW", choices=("NCHW", "NHWC"))
 INPUT_SHAPE = Parameter("input_shape", INDICES)
+
+
+def cells(x: Any, start: int = 0, stop: int | None = None) -> Dim:
+    """The number of a value's cells, in whole or along some axes."""
+    return dims.product(x.dims[start:stop])
+
+
+def pass_on(b: Builder, node: Node, x: Value) -> Value:
+    """The `simplify` rule of an operator that a plan has no use for."""
+    return x
 
 
 def same_type(x: Value, *_: Value | None, **__: Any) -> Type:
@@ -73,7 +83,7 @@ def widen(b: Builder, x: Value) -> Value:
 
 
 def check_broadcasts(shape: Sequence[Dim], full: Sequence[Dim], name: str = "a shape") -> None:
-    """For an input that may stretch to the full shape, but not the other way round."""
+    """For an input that may broadcast to the full shape, but not the other way round."""
     pairs = zip(reversed(shape), reversed(full))
     if len(shape) > len(full) or any(dims.differ(small, 1) and dims.differ(small, big) for small, big in pairs):
         raise Error(f"{name} of {shapes.describe(shape)} does not broadcast to {shapes.describe(full)}")

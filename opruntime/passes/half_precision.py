@@ -45,7 +45,7 @@ def _convert(graph: Graph, input_dtypes: Sequence[np.dtype | None], rounds_outpu
 def _convert_node(b: Builder, node: Node, inputs: Sequence[Value | None]) -> list[Value] | tuple[Value, ...] | None:
     if not has_halves([node]):
         return None
-    if node.op.name in ("Cast", "CastLike") and node.output.dtype != STRING:
+    if node.op.kind == "cast" and node.output.dtype != STRING:
         return [_convert_cast(b, node, inputs[0])]  # type: ignore[arg-type]
     if _keeps_types(node):
         operands = [new and old and _as_declared(b, old, new) for old, new in zip(node.inputs, inputs)]
@@ -77,7 +77,7 @@ def _keeps_types(node: Node) -> bool:
     op = node.op
     if op.quantised or op.random is True or (not op.standard and op.domain != OWN_DOMAIN):
         return True
-    if op.name in ("Cast", "CastLike", "BitCast", "SequenceMap", "FlexAttention"):
+    if op.kind in ("cast", "bitcast") or (node.subgraphs and op.kind not in ("branch", "loop")):
         return True
     ends = [value for body in node.subgraphs.values() for value in (*body.inputs, *body.outputs)]
     types = [value.type for value in (*node.operands, *node.outputs, *ends) if innermost(value.type).dtype in HALVES]

@@ -36,7 +36,7 @@ def widen_array(data: Any) -> np.ndarray:
 
 
 def _is_widened(dtype: np.dtype) -> bool:
-    """Floats of 8 bits and fewer are quantisation codes, which mean something only in their own type."""
+    """Floats of 8 bits and fewer are quantised values, which mean something only in their own type."""
     return types.is_float(dtype) and dtype.itemsize in (2, 4)
 
 
@@ -47,7 +47,7 @@ def _wide_type(type_: Type) -> Type:
 
 
 def _widen_node(b: Builder, node: Node, inputs: Sequence[Value | None]) -> list[Value]:
-    is_bit_cast = node.op.name == "BitCast"
+    is_bit_cast = node.op.kind == "bitcast"
     operands = list(inputs)
     for position, (old, new) in enumerate(zip(node.inputs, inputs)):
         if old is not None and new is not None and isinstance(old.type, TensorType):

@@ -11,13 +11,11 @@ import numpy as np
 
 from opruntime import limits
 from opruntime.errors import Error
-from opruntime.ir import Builder, Node, Value, dims, proofs
+from opruntime.ir import Builder, Graph, Node, Value, dims, proofs
 from opruntime.ir.builder import KERNEL_FAULTS
 from opruntime.ir.inference import SMALL
 from opruntime.ir.registry import as_tuple, keywords
 from opruntime.ir.rewriting import expand_node, inline
-from opruntime.ops.elementwise.casting import widens_weight
-from opruntime.passes.peepholes import PEEPHOLES
 
 Inputs = Sequence[Value | None]
 
@@ -41,19 +39,15 @@ class Simplifier:
 
     def _replace(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
         first = len(b.nodes)
-        outputs = self._simplify(b, node, inputs)
-        if node.op.name != "If":  # the nodes of a branch are the user's own
-            for part in b.nodes[first:]:
-                part.origin = node
+        replacement = node.op.simplify and node.op.simplify(b, node, *inputs)
+        if isinstance(replacement, Graph):  # whose nodes are the user's own
+            return inline(b, replacement, inputs[len(inputs) - node.attrs["captures"] :], self)  # type: ignore[arg-type]
+        outputs = self._simplify(b, node, inputs) if replacement is None else list(as_tuple(replacement))
+        for part in b.nodes[first:]:
+            part.origin = node
         return outputs
 
     def _simplify(self, b: Builder, node: Node, inputs: Inputs) -> list[Value]:
-        first: Any = inputs[0] if inputs else None
-        if node.op.name == "If" and first.const is not None and first.const.size == 1 and not node.attrs["faults"]:
-            return inline(b, node.attrs["then_branch" if first.const.item() else "else_branch"], inputs[1:], self)  # type: ignore[arg-type]
-        peephole = PEEPHOLES.get(node.op.name)
-        if peephole is not None and (replacement := peephole(b, node, inputs)) is not None:
-            return list(as_tuple(replacement))
         outputs = b.add_node(node.op, inputs, node.attrs, len(node.outputs))
         added = b.nodes[-1]
         if (folded := self._fold(b, added)) is not None:
@@ -89,8 +83,6 @@ class Simplifier:
         """Whether the node computes from constants alone, and its results fit what folding may still add."""
         if node.op.kernel is None or node.subgraphs or node.is_random or any(x.const is None for x in node.operands):
             return False
-        if node.op.name == "Cast" and widens_weight(node.operands[0], node.attrs["to"]):
-            return False
         sizes = [_bytes(value) for value in node.outputs]
         if None in sizes:
             return False
@@ -102,7 +94,7 @@ class Simplifier:
 
 
 def _keeps_shapes(node: Node, results: Sequence[Value]) -> bool:
-    """The parts broadcast freely where the node's kernel refuses to, so a plan bets that they keep its shapes."""
+    """The parts broadcast freely where the node's kernel refuses to, so a plan assumes that they keep its shapes."""
     given = {symbol for x in node.operands if x.has_rank for size in x.dims for symbol in dims.symbols(size)}
     pairs = (zip(own.dims, new.dims) for own, new in zip(node.outputs, results) if own.has_rank and new.has_rank)
     return all(proofs.equal(a, b) for sizes in pairs for a, b in sizes if dims.symbols(a - b) <= given)

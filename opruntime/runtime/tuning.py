@@ -28,8 +28,6 @@ SMALLEST_REGION = 1024
 _FEW_NODES = 8  # a region with more is worth generating however small its tensors are
 _GUESSED_BATCH, _GUESSED_SIZE = 1, 224  # for choosing among algorithms before any feed is seen
 _ROOM_TO_GROW = 256  # a batch is guessed to be 1, but the same plan serves thousands of rows
-_COUNTING = ("NonZero", "Compress", "Unique", "NonMaxSuppression")  # their output sizes change with the data
-_KEPT_WHOLE = ("STFT",)  # its parts would still wait for NumPy, and round more often
 _EXPANDED_DTYPES = (*HALVES, FLOAT32, FLOAT64, np.dtype(np.int8), np.dtype(np.uint8))
 
 
@@ -76,7 +74,7 @@ def _note_symbols(bets: Assumptions, examples: Mapping[str, Shape], old: Value, 
     """Tell the bets which of a new value's sizes count something in the data, and what they were in the example."""
     if not new.has_rank:
         return
-    if new.producer is not None and new.producer.op.name in _COUNTING:
+    if new.producer is not None and new.producer.op.counts:
         given = symbols_in(size for value in new.producer.operands if value.has_rank for size in value.dims)
         bets.volatile |= symbols_in(new.dims) - given
     for size, example in zip(new.dims, examples.get(old.name, ())):
@@ -87,7 +85,7 @@ def _note_symbols(bets: Assumptions, examples: Mapping[str, Shape], old: Value, 
 def _expands(node: Node, inputs: Sequence[Value | None]) -> bool:
     """A composite's parts fuse with their neighbours, where generated code has their dtype."""
     first, rule = node.operands[0] if node.operands else None, rule_for(node)
-    if first is None or not first.has_rank or first.dtype not in _EXPANDED_DTYPES or node.op.name in _KEPT_WHOLE:
+    if first is None or not first.has_rank or first.dtype not in _EXPANDED_DTYPES or not node.op.fuses:
         return False
     return rule is None or (rule.expands is not None and rule.expands(node))
 

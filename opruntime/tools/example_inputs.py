@@ -15,7 +15,6 @@ from opruntime.tools.tensor_files import required_inputs
 
 _MOST_IDS = 100
 _WORDS = ("the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog")
-_PASS_INDICES_ON = frozenset({"Cast", "Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"})
 
 
 def make_feeds(graph: Graph, named_sizes: Mapping[str, int], seed: int = 0) -> dict[str, Any]:
@@ -83,7 +82,7 @@ def _table_sizes(graph: Graph) -> dict[Value, int]:
         size: object = None
         if node.op.name == "Gather" and node.operands[0].has_rank:
             indices, size = node.operands[1], node.operands[0].dims[node.attrs["axis"]]
-        elif node.op.name in _PASS_INDICES_ON:
+        elif node.op.kind in ("reshape", "cast", "move") and node.operands:
             indices, size = node.operands[0], sizes.get(node.output)
         if isinstance(size, int) and size > 0:
             sizes[indices] = min(size, sizes.get(indices, size))

@@ -164,4 +164,5 @@ register(
     infer=_infer,
     kernel=_kernel,
     expand=_expand,
+    flops="parts",
 )

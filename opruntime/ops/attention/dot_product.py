@@ -149,4 +149,6 @@ register(
     attributes={"qk_matmul_output_mode": Attribute("int", 0, choices=_STAGES)},
     infer=_infer,
     expand=_expand,
+    settings=(3,),
+    flops="parts",
 )

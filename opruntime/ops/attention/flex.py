@@ -71,5 +71,6 @@ register(
     specialise=_specialise,
     infer=_infer,
     expand=_expand,
-    export=_expand,  # few runtimes know the preview domain
+    export=_expand,
+    flops="parts",  # few runtimes know the preview domain
 )

@@ -72,4 +72,4 @@ def _expand(
     return b.Reshape(y, shape_of(b, x), allowzero=1)
 
 
-register_with_float64("RotaryEmbedding", infer=_infer, expand=_expand)
+register_with_float64("RotaryEmbedding", infer=_infer, expand=_expand, settings=(1, 2))

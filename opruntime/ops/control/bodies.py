@@ -36,13 +36,13 @@ def split_captures(inputs: Sequence[T], captures: int) -> tuple[Sequence[T], Seq
 
 @contextlib.contextmanager
 def _typing_bodies() -> Iterator[collections.Counter[Graph]]:
-    """Count passes from the outermost node down, and make no bets: one made in a body cannot be checked outside it."""
+    """Count passes from the outermost node down, and assume nothing: a guard in a body cannot be checked outside it."""
     passes = _passes.get() or collections.Counter()
-    counting, betting = _passes.set(passes), assumptions.current.set(None)
+    counting, assuming = _passes.set(passes), assumptions.current.set(None)
     try:
         yield passes
     finally:
-        assumptions.current.reset(betting)
+        assumptions.current.reset(assuming)
         _passes.reset(counting)
 
 

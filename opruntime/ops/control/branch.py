@@ -12,6 +12,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Builder, Graph, Node, Parameter, Type, Value, dims, register
 from opruntime.ir.schema import tensors
+from opruntime.ops.control.batching import batch_if
 from opruntime.ops.control.bodies import CAPTURES, DERIVED, retype
 from opruntime.ops.control.containers import shaped_like
 from opruntime.ops.control.merging import merge, seen_from_outside, settled, shapeless
@@ -95,6 +96,12 @@ def _export(b: Builder, condition: Value, *captured: Value, **attributes: Any) -
     return tuple(call(b, attributes[name], captured))
 
 
+def _chosen_branch(b: Builder, node: Node, condition: Value, *captured: Value) -> Graph | None:
+    if condition.const is None or condition.const.size != 1 or node.attrs["faults"]:
+        return None
+    return node.attrs[BRANCHES[not condition.const.item()]]
+
+
 register(
     "If",
     inputs=(Parameter("cond", tensors("bool")), Parameter("captured", arity="variadic")),
@@ -104,4 +111,7 @@ register(
     kernel=_kernel,
     export=_export,
     gradient=_gradient,
+    kind="branch",
+    batch=batch_if,
+    simplify=_chosen_branch,
 )

@@ -9,6 +9,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Graph, Parameter, TensorType, Type, Value, dims, register, types
 from opruntime.ir.schema import INDICES, tensors
+from opruntime.ops.control.batching import batch_loop
 from opruntime.ops.control.bodies import CAPTURES, DERIVED, final_types, retype_iterated, split_at, split_captures
 from opruntime.ops.control.branch import check_single
 from opruntime.ops.control.loop_gradient import loop_gradient
@@ -104,4 +105,6 @@ register(
     infer=_infer,
     kernel=_kernel,
     gradient=loop_gradient,
+    kind="loop",
+    batch=batch_loop,
 )

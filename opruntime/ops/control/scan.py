@@ -10,6 +10,7 @@ from opruntime.ir import Builder, Dim, Graph, Parameter, Type, Value, dims, regi
 from opruntime.ir.registry import lookup
 from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
 from opruntime.kernels import memory
+from opruntime.ops.control.batching import batch_scan
 from opruntime.ops.control.bodies import CAPTURES, DERIVED, retype_iterated, split_at
 from opruntime.ops.control.merging import seen_from_outside
 from opruntime.ops.control.scan_gradient import scan_gradient
@@ -74,4 +75,6 @@ register(
     kernel=_kernel,
     export=_export,
     gradient=scan_gradient,
+    kind="loop",
+    batch=batch_scan,
 )

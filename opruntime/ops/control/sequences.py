@@ -236,4 +236,4 @@ def _concat_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return b.SplitToSequence(dy, sizes, axis=axis)
 
 
-register("ConcatFromSequence", infer=_infer_concat, kernel=_concat, gradient=_concat_gradient)
+register("ConcatFromSequence", infer=_infer_concat, kernel=_concat, gradient=_concat_gradient, kind="move")

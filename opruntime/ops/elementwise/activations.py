@@ -4,6 +4,7 @@ A kernel is given where the expansion would lose digits or make many passes over
 expansion's would overflow, or take the other side of a kink than PyTorch does.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Node, TensorType, Type, Value, register, shapes
 from opruntime.ir.types import FLOAT64, is_float
 from opruntime.kernels.elementwise import formula, sigmoid
+from opruntime.ops.axes import elementwise
+from opruntime.ops.batching import leading
 from opruntime.ops.common import cast, check_broadcasts, same_type, widen
 from opruntime.ops.elementwise.common import in_float32, scaled, unary_gradient
 
@@ -32,7 +35,9 @@ def _activation(
         return dy * in_float32(slope)(b, b.adopt(x), **attributes)
 
     fields.setdefault("gradient", slope and unary_gradient(gradient))
-    register(name, infer=same_type, expand=in_float32(expand), kernel=kernel and formula(kernel), **fields)
+    register(
+        name, infer=same_type, expand=in_float32(expand), kernel=kernel and formula(kernel), axes=elementwise, **fields
+    )
 
 
 # Straight pieces
@@ -86,6 +91,8 @@ register(
     expand=lambda b, x, slope: b.Where(x > 0, x, x * slope),
     gradient=_prelu_gradient,
     broadcasts=True,
+    axes=lambda node: dataclasses.replace(elementwise(node), broadcasts=False),
+    weights=(1,),
 )
 _activation("ThresholdedRelu", lambda b, x, alpha: b.Where(x > alpha, x, 0))
 _activation("Shrink", _expand_shrink)
@@ -217,7 +224,7 @@ def _gated(name: str, activation: str, function: Callable[..., np.ndarray], **fi
     def expand(b: Builder, gate: Value, linear: Value, **attributes: Any) -> Value:
         return cast(b, getattr(b, activation)(widen(b, gate), **attributes) * widen(b, linear), gate.dtype)
 
-    register(name, infer=_infer_gated, kernel=kernel, expand=expand, **fields)
+    register(name, infer=_infer_gated, kernel=kernel, expand=expand, batch=leading((0, 1)), **fields)
 
 
 _gated("SwiGLU", "Swish", _swish)

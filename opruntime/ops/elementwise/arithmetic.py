@@ -12,6 +12,7 @@ from opruntime.ir import Attribute, Builder, Dim, Node, Type, Value, dims, regis
 from opruntime.ir.schema import NUMBERS
 from opruntime.kernels import elementwise
 from opruntime.kernels.elementwise import threaded
+from opruntime.ops import axes as mappings
 from opruntime.ops.common import cast, widen
 from opruntime.ops.elementwise.common import broadcast_type, in_float32, on_sizes, size_sign
 
@@ -19,10 +20,16 @@ Shares = list[Value | None]
 
 
 def _broadcasting(name: str, **fields: Any) -> None:
-    register(name, infer=broadcast_type(), broadcasts=True, **fields)
+    register(name, infer=broadcast_type(), broadcasts=True, axes=mappings.elementwise, **fields)
 
 
 # Add, Sub and Mul
+
+
+def _times_one(b: Builder, node: Node, x: Value, factor: Value) -> Value | None:
+    if x.has_rank and factor.is_constant and factor.rank <= x.rank and set(factor.dims) <= {1} and factor.const == 1:
+        return x
+    return None
 
 
 def _mul_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) -> Shares:
@@ -42,7 +49,9 @@ _broadcasting(
     contents=on_sizes(operator.sub),
     gradient=lambda b, node, dy, wanted: (dy, b.Neg(dy) if wanted[1] else None),
 )
-_broadcasting("Mul", kernel=threaded(np.multiply), contents=on_sizes(operator.mul), gradient=_mul_gradient)
+_broadcasting(
+    "Mul", kernel=threaded(np.multiply), contents=on_sizes(operator.mul), gradient=_mul_gradient, simplify=_times_one
+)
 
 
 # Div and Mod
@@ -84,6 +93,7 @@ _broadcasting(
     kernel=lambda a, b: _divide_integers(a, b) if a.dtype.kind in "iu" else _divide_floats(a, b),
     contents=on_sizes(_truncated_quotient),
     gradient=_div_gradient,
+    simplify=_times_one,
 )
 _broadcasting(
     "Mod",
@@ -120,7 +130,7 @@ def _pow_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) -> 
     return [dx, d_exponent]
 
 
-_broadcasting("Pow", kernel=threaded(elementwise.power), gradient=_pow_gradient)
+_broadcasting("Pow", kernel=threaded(elementwise.power), gradient=_pow_gradient, settings=(1,))
 
 
 # Min, Max, Sum and Mean, of any number of inputs
@@ -204,4 +214,6 @@ def _clip_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) ->
     return [dy, *bounds]
 
 
-register("Clip", infer=_infer_clip, kernel=_clip, gradient=_clip_gradient)
+register(
+    "Clip", infer=_infer_clip, kernel=_clip, gradient=_clip_gradient, axes=mappings.of_first_input, settings=(1, 2)
+)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Dim, NoGradient, TensorType, Value, dims, register, types
+from opruntime.ir import Attribute, Builder, Dim, Node, NoGradient, TensorType, Value, dims, register, types
 from opruntime.kernels import casting
+from opruntime.ops.axes import elementwise, of_first_input
 from opruntime.ops.common import cast
 from opruntime.ops.elementwise.common import on_sizes
 
@@ -35,6 +36,12 @@ def widens_weight(x: Value, to: int) -> bool:
     return is_large_half and types.as_dtype(to) == types.FLOAT32
 
 
+def _simplify_cast(b: Builder, node: Node, x: Value) -> Value | None:
+    if widens_weight(x, node.attrs["to"]):
+        return b.Cast(x, **node.attrs)  # and so it is not folded
+    return x if x.dtype == node.output.dtype and x.dtype.kind in "fiub" and x.dtype.itemsize != 1 else None
+
+
 register(
     "Cast",
     attributes=_ROUND_MODE,
@@ -42,6 +49,9 @@ register(
     kernel=lambda x, *, to, **rules: casting.convert(x, types.as_dtype(to), **rules),
     contents=on_sizes(_cast_size),
     gradient=lambda b, node, dy: cast(b, dy, node.inputs[0].dtype),
+    kind="cast",
+    axes=elementwise,
+    simplify=_simplify_cast,
 )
 
 register(
@@ -52,6 +62,9 @@ register(
     contents=lambda x, like, **_: on_sizes(_cast_size)(x, to=like.dtype),
     expand=lambda b, x, like, **rules: b.Cast(x, to=like.dtype, **rules),
     gradient=lambda b, node, dy, wanted: (cast(b, dy, node.inputs[0].dtype) if wanted[0] else None, None),
+    kind="cast",
+    axes=of_first_input,
+    settings=(1,),
 )
 
 
@@ -67,4 +80,6 @@ register(
     infer=_infer_bit_cast,
     kernel=lambda x, *, to: x.view(types.as_dtype(to)),
     gradient=NoGradient("a bit pattern is not a smooth function of the number that it holds"),
+    kind="bitcast",
+    axes=elementwise,
 )

@@ -10,12 +10,20 @@ from opruntime.ir import Attribute, Builder, Dim, Node, Value, dims, register
 from opruntime.ir.types import BOOL
 from opruntime.kernels import elementwise
 from opruntime.kernels.elementwise import threaded
+from opruntime.ops import axes as mappings
 from opruntime.ops.elementwise.common import DISCRETE, broadcast_type, on_sizes, size_sign
 
 
 def _predicate(name: str, ufunc: np.ufunc, size_rule: Callable[..., Any] | None = None) -> None:
     contents = None if size_rule is None else on_sizes(size_rule)
-    register(name, infer=broadcast_type(BOOL), kernel=threaded(ufunc, BOOL), contents=contents, gradient=DISCRETE)
+    register(
+        name,
+        infer=broadcast_type(BOOL),
+        kernel=threaded(ufunc, BOOL),
+        contents=contents,
+        gradient=DISCRETE,
+        axes=mappings.elementwise,
+    )
 
 
 def _sizes_equal(a: Dim, b: Dim) -> bool | None:
@@ -52,10 +60,12 @@ def _is_inf(x: np.ndarray, *, detect_negative: int, detect_positive: int) -> np.
     return np.asarray(infinite)
 
 
-register("IsInf", infer=broadcast_type(BOOL), kernel=_is_inf, gradient=DISCRETE)
+register("IsInf", infer=broadcast_type(BOOL), kernel=_is_inf, gradient=DISCRETE, axes=mappings.elementwise)
 
 for _name, _ufunc in {"And": np.bitwise_and, "Or": np.bitwise_or, "Xor": np.bitwise_xor, "Not": np.invert}.items():
-    register(f"Bitwise{_name}", infer=broadcast_type(), kernel=threaded(_ufunc), gradient=DISCRETE)
+    register(
+        f"Bitwise{_name}", infer=broadcast_type(), kernel=threaded(_ufunc), gradient=DISCRETE, axes=mappings.elementwise
+    )
 
 # For a negative or oversized shift NumPy leaves only the sign's fill, as ONNX asks.
 _SHIFTS = {"LEFT": threaded(np.left_shift), "RIGHT": threaded(np.right_shift)}
@@ -66,6 +76,7 @@ register(
     infer=broadcast_type(),
     kernel=lambda x, y, *, direction: _SHIFTS[direction](x, y),
     gradient=DISCRETE,
+    axes=mappings.elementwise,
 )
 
 
@@ -81,4 +92,6 @@ register(
     contents=on_sizes(lambda condition, x, y: x if condition else y),
     gradient=_where_gradient,
     broadcasts=True,
+    axes=mappings.elementwise,
+    kind="move",
 )

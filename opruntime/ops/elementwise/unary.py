@@ -10,12 +10,15 @@ import numpy as np
 from opruntime.ir import dims, register
 from opruntime.kernels import elementwise
 from opruntime.kernels.elementwise import formula, threaded
+from opruntime.ops import axes as mappings
 from opruntime.ops.common import same_type
 from opruntime.ops.elementwise.common import STEPWISE, on_sizes, unary_gradient
 
 
 def _smooth(name: str, function: Callable[..., Any], gradient: Callable[..., Any], **fields: Any) -> None:
-    register(name, infer=same_type, kernel=function, gradient=unary_gradient(gradient), **fields)
+    register(
+        name, infer=same_type, kernel=function, gradient=unary_gradient(gradient), axes=mappings.elementwise, **fields
+    )
 
 
 _smooth("Neg", threaded(np.negative), lambda b, x, y, dy: b.Neg(dy), contents=on_sizes(operator.neg))
@@ -52,4 +55,4 @@ _smooth("Sigmoid", formula(elementwise.sigmoid), lambda b, x, y, dy: dy * (y * b
 _smooth("Tanh", threaded(np.tanh), lambda b, x, y, dy: dy * (1 - b.Mul(y, y)))
 
 for _name, _ufunc in {"Sign": np.sign, "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint}.items():
-    register(_name, infer=same_type, kernel=threaded(_ufunc), gradient=STEPWISE)
+    register(_name, infer=same_type, kernel=threaded(_ufunc), gradient=STEPWISE, axes=mappings.elementwise)

@@ -94,6 +94,7 @@ register(
     infer=_infer_roi_align,
     kernel=regions.roi_align,
     expand=_expand_roi_align,
+    images=(0,),
 )
 
 
@@ -122,6 +123,7 @@ register(
     ),
     kernel=regions.max_roi_pool,
     expand=_expand_max_roi_pool,
+    images=(0,),
 )
 
 
@@ -159,4 +161,5 @@ register(
     infer=_infer_suppression,
     kernel=_suppress,
     gradient=NoGradient("its output is indices", zero=True),
+    counts=(0, 1, 2, 3, 4),
 )

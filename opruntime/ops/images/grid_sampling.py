@@ -9,6 +9,7 @@ from opruntime.ir import Attribute, Builder, TensorType, Value, dims, register, 
 from opruntime.ir.types import is_float
 from opruntime.kernels import grid_sampling
 from opruntime.kernels.precision import accumulator
+from opruntime.ops.batching import folded
 from opruntime.ops.common import cast, entries, int_vector, reshape, scalar, size_of, widen
 
 
@@ -82,6 +83,8 @@ register(
     infer=lambda x, grid, **_: TensorType(x.dtype, grid_sampling.sampled_shape(x.dims, grid.dims)),
     kernel=grid_sampling.grid_sample,
     expand=_expand_grid_sample,
+    batch=folded((0, 1)),
+    images=(0,),
 )
 
 

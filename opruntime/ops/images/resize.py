@@ -10,7 +10,9 @@ from opruntime.ir import Attribute, Builder, Dim, Node, Parameter, Schema, Tenso
 from opruntime.ir.schema import FLOATS, INDICES, tensors
 from opruntime.kernels import resampling
 from opruntime.kernels.resampling import Method
-from opruntime.ops.common import INPUT_SHAPE, cast, entries, int_vector, shape_of, type_from_shape
+from opruntime.ops.axes import Axes, Move, of_first_input
+from opruntime.ops.batching import Batch
+from opruntime.ops.common import INPUT_SHAPE, cast, entries, int_vector, shape_of, size_of, type_from_shape
 
 _TRANSFORMATIONS = (
     "half_pixel",
@@ -101,6 +103,49 @@ def _unambiguous(b: Builder, x: Value, scales: Value | None, axes: Sequence[int]
     return b.constant(np.where(short, np.nextafter(scales.const, np.inf), scales.const)) if any(short) else scales
 
 
+def _resized_axes(node: Node) -> Axes:
+    """Other runtimes interpolate with the channels last only in two dimensions, and only linearly."""
+    permutes = node.attrs["mode"] == "nearest" or (node.attrs["mode"], node.output.rank) == ("linear", 4)
+    permutes = permutes and all(isinstance(size, int) for vector in node.operands[1:] for size in vector.dims)
+
+    def adapt(move: Move, inputs: list[Any], attrs: dict[str, Any]) -> None:
+        rank = len(move.perm)
+        for position, vector in enumerate(inputs[1:], start=1):
+            role = node.op.schema.parameter(position).name
+            if role == "input_shape":
+                inputs[position] = move.entries(vector, move.size)
+            elif vector and not attrs["axes"] and move.size is None:
+                runs = [None] * (2 if role == "roi" else 1)
+                inputs[position] = move.entries(vector, *runs) if vector.dims == (len(runs) * rank,) else vector
+        listed = attrs["axes"] or (None if move.size is None else range(rank))
+        attrs["axes"] = listed and tuple(move.axes(listed))
+
+    return of_first_input(node, adapt, permutes=permutes, resamples=True)
+
+
+def _batch_resize(batch: Batch) -> Any:
+    """Other runtimes know images best, so the examples join the first axis where the node leaves that alone."""
+    node, attrs = batch.node, batch.node.attrs
+    given = {node.op.schema.parameter(i).name: i for i, x in enumerate(node.inputs) if present(x)}
+    x, y = node.operands[0], node.output
+    if not x.rank or not y.has_rank or attrs["coordinate_transformation_mode"] == "tf_crop_and_resize":
+        return None
+    scales = batch.inputs[given["scales"]].const if "scales" in given else None
+    if attrs["axes"]:
+        is_kept = 0 not in shapes.axis_indices(attrs["axes"], x.rank)
+    elif "sizes" in given:
+        is_kept = x.dims[0] == y.dims[0] and attrs["keep_aspect_ratio_policy"] == "stretch"
+    else:
+        is_kept = scales is not None and scales.flat[0] == 1
+    if not is_kept or not batch.only(0):
+        return None
+    b, inputs = batch.b, {0: batch.merged(batch.inputs[0])}
+    for role, position in given.items():
+        if role == "input_shape" or (role == "sizes" and not attrs["axes"]):
+            inputs[position] = b.Concat(b.Shape(inputs[0], end=1), batch.inputs[position][1:], axis=0)
+    return batch.split(batch.apply(inputs)[0], size_of(b, batch.inputs[0], 1))
+
+
 register(
     "Resize",
     attributes=_ATTRIBUTES,
@@ -108,6 +153,9 @@ register(
     kernel=_resize,
     gradient=_resize_gradient,
     export=_export_resize,
+    axes=_resized_axes,
+    batch=_batch_resize,
+    settings=(1, 2),
 )
 
 
@@ -190,4 +238,6 @@ register(
     kernel=_adjoint,
     gradient=lambda b, node, dx: b.Resize(dx, *node.inputs[2:], **node.attrs),
     export=_export_adjoint,
+    axes=_resized_axes,
+    batch=_batch_resize,
 )

@@ -50,8 +50,10 @@ def _export_channels_first(name: str) -> Callable[..., Any]:
     return export
 
 
-def _register(name: str, infer: Callable[..., Any], expand: Callable[..., Any]) -> None:
-    register(name, attributes={"order": ORDER}, infer=infer, expand=expand, export=_export_channels_first(name))
+def _register(name: str, infer: Callable[..., Any], expand: Callable[..., Any], **facts: Any) -> None:
+    register(
+        name, attributes={"order": ORDER}, infer=infer, expand=expand, export=_export_channels_first(name), **facts
+    )
 
 
 # BatchNormalization
@@ -86,7 +88,7 @@ def _expand_batch(
     return cast(b, b.Squeeze(y, [1]) if x.rank == 1 else y, x.dtype), *running
 
 
-_register("BatchNormalization", _infer_batch, _expand_batch)
+_register("BatchNormalization", _infer_batch, _expand_batch, settings=(3, 4), weights=(1, 2))
 
 
 # InstanceNormalization and GroupNormalization
@@ -106,7 +108,7 @@ def _expand_instance(b: Builder, x: Value, scale: Value, bias: Value, *, epsilon
     return cast(b, planes.centred * (planes.inverse_deviation * scale) + bias, x.dtype)
 
 
-_register("InstanceNormalization", _infer_instance, _expand_instance)
+_register("InstanceNormalization", _infer_instance, _expand_instance, weights=(1, 2))
 
 
 def _infer_group(

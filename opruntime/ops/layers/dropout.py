@@ -8,6 +8,7 @@ from opruntime.errors import Error
 from opruntime.ir import Builder, Node, TensorType, Type, Value, dims, register, types
 from opruntime.kernels import random
 from opruntime.kernels.precision import accumulator
+from opruntime.ops.axes import of_first_input
 from opruntime.ops.common import cast, scalar, widen
 
 _DEFAULT_RATIO = 0.5
@@ -55,4 +56,19 @@ def _gradient(b: Builder, node: Node, seeds: tuple[Value, None]) -> Value:
     return cast(b, b.Where(kept, b.Div(wide, b.Where(b.Squeeze(training_mode), 1 - share, 1)), 0), dy.dtype)
 
 
-register("Dropout", infer=_infer, kernel=_dropout, gradient=_gradient, random=_may_drop)
+def _simplify(b: Builder, node: Node, x: Value, ratio: Any = None, training: Any = None) -> tuple[Value, ...] | None:
+    is_off = training is None or (training.const is not None and not training.const.any())
+    return (x, b.Expand(np.array(True), b.Shape(x)))[: len(node.outputs)] if is_off else None
+
+
+register(
+    "Dropout",
+    infer=_infer,
+    kernel=_dropout,
+    gradient=_gradient,
+    random=_may_drop,
+    kind="move",
+    axes=of_first_input,
+    settings=(1,),
+    simplify=_simplify,
+)

@@ -7,6 +7,8 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Node, TensorType, Type, Value, register, shapes, types
+from opruntime.ops.axes import along_an_axis
+from opruntime.ops.batching import leading
 from opruntime.ops.common import cast, check_broadcasts, shape_of, widen, zeros_like
 
 
@@ -105,7 +107,9 @@ def _layer_gradient(b: Builder, node: Node, seeds: Sequence[Value | None], wante
     return [cast(b, dx, x.dtype), d_scale, *(_parameter_gradient(b, dy, value) for value in bias)]
 
 
-register("LayerNormalization", infer=_infer_layer, expand=_expand_layer, gradient=_layer_gradient)
+register(
+    "LayerNormalization", infer=_infer_layer, expand=_expand_layer, gradient=_layer_gradient, batch=leading(axis="axis")
+)
 
 
 def _infer_rms(x: Value, scale: Value, *, axis: int, stash_type: int, **_: Any) -> TensorType:
@@ -137,7 +141,7 @@ def _rms_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) -> 
     return cast(b, dx, x.dtype), _parameter_gradient(b, dy * normalised, scale) if wanted[1] else None
 
 
-register("RMSNormalization", infer=_infer_rms, expand=_expand_rms, gradient=_rms_gradient)
+register("RMSNormalization", infer=_infer_rms, expand=_expand_rms, gradient=_rms_gradient, batch=leading(axis="axis"))
 
 
 # LpNormalization and MeanVarianceNormalization
@@ -165,6 +169,7 @@ register(
     attributes={"p": Attribute("int", 2, choices=(1, 2))},
     infer=lambda x, *, axis, p: _infer_along(x, [axis]),
     expand=_expand_lp,
+    axes=along_an_axis,
 )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from opruntime.ir import Builder, Value, register, shapes
 from opruntime.kernels import reductions
 from opruntime.kernels.precision import accumulator
+from opruntime.ops.axes import along_an_axis
 from opruntime.ops.elementwise.common import STEPWISE, in_float32, same_type_with_axis, unary_gradient
 
 
@@ -73,6 +74,7 @@ register(
     kernel=_kernel(_softmax),
     expand=in_float32(_expand_softmax),
     gradient=unary_gradient(in_float32(_softmax_gradient)),
+    axes=along_an_axis,
 )
 register(
     "LogSoftmax",
@@ -80,5 +82,6 @@ register(
     kernel=_kernel(_log_softmax),
     expand=in_float32(_expand_log_softmax),
     gradient=unary_gradient(in_float32(_log_softmax_gradient)),
+    axes=along_an_axis,
 )
-register("Hardmax", infer=same_type_with_axis, kernel=_kernel(_hardmax), gradient=STEPWISE)
+register("Hardmax", infer=same_type_with_axis, kernel=_kernel(_hardmax), gradient=STEPWISE, axes=along_an_axis)

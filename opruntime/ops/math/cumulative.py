@@ -12,6 +12,7 @@ from opruntime.ir.schema import FLOATS, INTEGERS
 from opruntime.ir.types import BOOL, FLOAT64, INT64
 from opruntime.kernels import memory, reductions
 from opruntime.kernels.precision import accumulator, widened
+from opruntime.ops.batching import leading
 from opruntime.ops.common import cast
 from opruntime.ops.elementwise.common import finite_or_zero, in_float32, same_type_with_axis, unary_gradient
 
@@ -114,8 +115,10 @@ def product_by_doubling(b: Builder, x: Value, axis: Value, *, exclusive: int, re
     return _scan_by_doubling(b, [factors], axis, reverse, lambda body, earlier, y: [y * earlier(y, 1)])
 
 
-register("CumSum", infer=_infer_along_axis, kernel=_running(np.add), gradient=_sum_gradient)
-register("CumProd", infer=_infer_along_axis, kernel=_running(np.multiply), gradient=_product_gradient)
+register("CumSum", infer=_infer_along_axis, kernel=_running(np.add), gradient=_sum_gradient, batch=leading(axis=1))
+register(
+    "CumProd", infer=_infer_along_axis, kernel=_running(np.multiply), gradient=_product_gradient, batch=leading(axis=1)
+)
 
 
 # LogCumSumExp
@@ -152,6 +155,7 @@ register(
     kernel=_log_sum,
     gradient=unary_gradient(in_float32(_log_sum_gradient)),
     export=in_float32(_export_log_sum),
+    batch=leading(axis="axis"),
 )
 
 
@@ -196,4 +200,5 @@ register(
     kernel=_recurrence,
     gradient=_recurrence_gradient,
     export=_export_recurrence,
+    batch=leading((0, 1), axis=2),
 )

@@ -8,6 +8,7 @@ from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Node, Parameter, Schema, TensorType, Value, register, shapes
 from opruntime.ir.schema import FLOATS
 from opruntime.kernels import blas
+from opruntime.ops.batching import leading
 from opruntime.ops.common import cast
 
 
@@ -29,6 +30,7 @@ register(
     infer=lambda x: TensorType(x.dtype, _batch_shape(x.dims)),
     kernel=_det,
     gradient=lambda b, node, dy: b.Unsqueeze(dy, [-2, -1]) * b.Cofactors(node.inputs[0]),
+    batch=leading(),
 )
 
 
@@ -70,4 +72,5 @@ register(
     kernel=_cofactors,
     gradient=_cofactors_gradient,
     export=_export_cofactors,
+    batch=leading(),
 )

@@ -184,4 +184,4 @@ def _export(b: Builder, *operands: Value, equation: str) -> Value | None:
     return None if len(spans) == 1 else _expand(b, *operands, equation=equation)
 
 
-register("Einsum", infer=_infer, kernel=_einsum, expand=_expand, export=_export)
+register("Einsum", infer=_infer, kernel=_einsum, expand=_expand, export=_export, flops="parts")

@@ -10,7 +10,8 @@ from opruntime.ir import Builder, Dim, Node, TensorType, Value, register, shapes
 from opruntime.ir.types import FLOAT64, is_float
 from opruntime.kernels import products
 from opruntime.kernels.precision import widened
-from opruntime.ops.common import cast, check_broadcasts, widen
+from opruntime.ops.batching import Batch
+from opruntime.ops.common import cast, cells, check_broadcasts, widen
 from opruntime.ops.elementwise.common import scaled
 
 
@@ -58,12 +59,37 @@ def _matmul_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) 
     return [d_left, b.Squeeze(d_right, [-1]) if d_right and is_column else d_right]
 
 
+def _batch_matmul(batch: Batch) -> Value:
+    """Against a shared matrix, the examples become more rows of one product."""
+    b, (left, right), ranks = batch.b, batch.inputs, [x.rank for x in batch.node.operands]
+    if batch.only(0) and ranks[1] <= 2:
+        return b.MatMul(left, right)
+    if batch.only(1) and ranks[0] <= 2:
+        y = b.MatMul(transposed(b, right) if ranks[1] > 1 else right, transposed(b, left) if ranks[0] > 1 else left)
+        return transposed(b, y) if min(ranks) > 1 else y
+    rank = max(*ranks, 2)
+    left, right = (batch.aligned(i, rank) if batch.mapped[i] else x for i, x in enumerate(batch.inputs))
+    if ranks[1] == 1:
+        right = transposed(b, right)
+    vector_axes = [axis for axis, own in zip((-2, -1), ranks) if own == 1]
+    return b.Squeeze(b.MatMul(left, right), vector_axes) if vector_axes else b.MatMul(left, right)
+
+
+def product_flops(node: Node) -> Dim:
+    """For a node whose first input is the left matrix."""
+    left = node.operands[0]
+    return 2 * cells(node.output) * (cells(left, 0, 1) if node.attrs.get("transA") else cells(left, -1))
+
+
 register(
     "MatMul",
     infer=lambda left, right: TensorType(left.dtype, product_shape(left.dims, right.dims)),
     kernel=_matmul,
     gradient=_matmul_gradient,
     broadcasts=True,
+    batch=_batch_matmul,
+    weights=(0, 1),
+    flops=product_flops,
 )
 
 
@@ -144,6 +170,8 @@ register(
     export=_export_gemm,
     gradient=_gemm_gradient,
     broadcasts=True,
+    weights=(0, 1, 2),
+    flops=product_flops,
 )
 
 

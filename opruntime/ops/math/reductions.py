@@ -14,6 +14,8 @@ from opruntime.ir.types import FLOAT64, INT64, is_float
 from opruntime.kernels import reductions
 from opruntime.kernels.precision import accumulator
 from opruntime.kernels.reductions import Axes, reduced_shape
+from opruntime.ops.axes import along_an_axis, reduction
+from opruntime.ops.batching import Batch, leading
 from opruntime.ops.common import cast, shape_of, size_of, widen
 from opruntime.ops.elementwise.common import DISCRETE, finite_or_zero, in_float32
 
@@ -64,8 +66,22 @@ def _contents(combine: Callable[[Dim, Dim], Dim]) -> Callable[..., Any]:
     return contents
 
 
+def _batch(batch: Batch) -> Any:
+    """Where the node lists no axes, the batched one must."""
+    x, axes = batch.node.operands[0], batch.node.input(1)
+    if axes is not None and not (dims.at_least(dims.product(axes.dims), 1) or axes.shape == (0,)):
+        return None
+    if batch.node.attrs["noop_with_empty_axes"] or (axes is not None and axes.shape != (0,)):
+        return leading(axis=1)(batch)
+    if not batch.only(0):
+        return None
+    if x.rank == 0:
+        return batch.apply({0: batch.aligned(0, 1), 1: [1]}, keepdims=0)
+    return batch.apply({1: list(range(1, x.rank + 1))})
+
+
 def _reduction(name: str, **fields: Any) -> None:
-    register(name, infer=_infer_reduce, **fields)
+    register(name, infer=_infer_reduce, axes=reduction, batch=_batch, **fields)
 
 
 # Pieces of gradients
@@ -201,5 +217,5 @@ def _arg(largest: bool, x: np.ndarray, *, axis: int, keepdims: int, select_last_
     return reductions.along(locate, x, axes, reduced_shape(x.shape, axes), INT64).reshape(shape)  # type: ignore[arg-type]
 
 
-register("ArgMax", infer=_infer_arg, kernel=functools.partial(_arg, True), gradient=DISCRETE)
-register("ArgMin", infer=_infer_arg, kernel=functools.partial(_arg, False), gradient=DISCRETE)
+register("ArgMax", infer=_infer_arg, kernel=functools.partial(_arg, True), gradient=DISCRETE, axes=along_an_axis)
+register("ArgMin", infer=_infer_arg, kernel=functools.partial(_arg, False), gradient=DISCRETE, axes=along_an_axis)

@@ -40,7 +40,11 @@ def _expand_regressor(b: Builder, x: Value, *, targets: int, post_transform: str
 
 
 register_ml(
-    "LinearRegressor", attributes={"post_transform": POST_TRANSFORM}, infer=_infer_regressor, expand=_expand_regressor
+    "LinearRegressor",
+    attributes={"post_transform": POST_TRANSFORM},
+    infer=_infer_regressor,
+    expand=_expand_regressor,
+    flops="parts",
 )
 
 
@@ -73,4 +77,5 @@ register_ml(
     attributes={"post_transform": POST_TRANSFORM},
     infer=_infer_classifier,
     expand=_expand_classifier,
+    flops="parts",
 )

@@ -11,6 +11,8 @@ from opruntime.ir import Attribute, Builder, Dim, Node, Parameter, Schema, Tenso
 from opruntime.ir.schema import NUMBERS, tensors
 from opruntime.kernels import indexing
 from opruntime.kernels.precision import accumulator
+from opruntime.ops.axes import pick
+from opruntime.ops.batching import Batch, leading, moved_axis
 from opruntime.ops.common import (
     INPUT_SHAPE,
     cast,
@@ -22,6 +24,7 @@ from opruntime.ops.common import (
     type_from_shape,
     zeros_like,
 )
+from opruntime.ops.elementwise.casting import widens_weight
 
 # Gather
 
@@ -42,12 +45,39 @@ def _gather(x: np.ndarray, indices: np.ndarray, *, axis: int) -> np.ndarray:
     return indexing.gather(x, indices, shapes.axis_index(axis, x.ndim))
 
 
+def _gather_before_widening(b: Builder, node: Node, x: Value, indices: Value) -> Value | None:
+    source = x.producer
+    if source is None or source.op.name != "Cast" or not widens_weight(source.operands[0], source.attrs["to"]):
+        return None
+    return b.Cast(b.Gather(source.inputs[0], indices, **node.attrs), **source.attrs)
+
+
+def _moved_block(b: Builder, x: Value, start: int, middle: int, stop: int) -> Value:
+    """x with the axes from `start` to `middle` and those from there to `stop` in each other's place."""
+    perm = [*range(start), *range(middle, stop), *range(start, middle), *range(stop, x.rank)]
+    return x if perm == sorted(perm) else b.Transpose(x, perm=perm)
+
+
+def _batch_gather(batch: Batch) -> Any:
+    b, (x, indices) = batch.b, batch.inputs
+    axis = batch.node.attrs["axis"] % batch.node.operands[0].rank
+    if batch.only(0):
+        return batch.apply({}, axis=axis + 1)
+    if batch.only(1):
+        return moved_axis(b, b.Gather(x, indices, axis=axis), axis, 0)
+    y = b.GatherND(moved_axis(b, x, axis + 1, 1), b.Unsqueeze(cast(b, indices, np.int64), [-1]), batch_dims=1)
+    return _moved_block(b, y, 1, indices.rank, indices.rank + axis)
+
+
 register(
     "Gather",
     infer=_infer_gather,
     contents=moves_contents(_gather),
     kernel=_gather,
     gradient=lambda b, node, dy: b.GatherGradient(dy, node.inputs[1], shape_of(b, node.inputs[0]), **node.attrs),
+    kind="move",
+    batch=_batch_gather,
+    simplify=_gather_before_widening,
 )
 
 
@@ -79,6 +109,27 @@ def _export_gather_gradient(b: Builder, dy: Value, indices: Value, input_shape: 
     return b.Reshape(cast(b, dx, dy.dtype), input_shape, allowzero=1)
 
 
+def with_example_numbers(batch: Batch, tuples: Value) -> Value:
+    """Mapped tuples of indices, each with the number of its example put first."""
+    b = batch.b
+    numbers = b.Unsqueeze(b.Range(0, b.Squeeze(batch.size, [0]), 1), list(range(1, tuples.rank)))
+    return b.Concat(b.Expand(numbers, int_vector(b, [b.Shape(tuples, end=-1), 1])), cast(b, tuples, np.int64), axis=-1)
+
+
+def _batch_gather_gradient(batch: Batch) -> Any:
+    b, (_, indices, shape) = batch.b, batch.inputs
+    if not batch.only(0, 1) or not batch.node.output.has_rank:
+        return None
+    rank = batch.node.output.rank
+    axis = batch.node.attrs["axis"] % rank
+    if batch.only(0):
+        return batch.apply({2: batch.shape(shape)}, axis=axis + 1)
+    rows = _moved_block(b, batch.full(0), 1, axis + 1, axis + indices.rank)
+    zeros = b.Expand(scalar(b, 0, rows), batch.shape(pick(b, shape, [axis, *range(axis), *range(axis + 1, rank)])))
+    dx = b.ScatterND(zeros, with_example_numbers(batch, b.Unsqueeze(indices, [-1])), rows, reduction="add")
+    return moved_axis(b, dx, 1, axis + 1)
+
+
 register(
     "GatherGradient",
     Schema(
@@ -91,6 +142,7 @@ register(
     kernel=_gather_gradient,
     export=_export_gather_gradient,
     gradient=lambda b, node, dx: b.Gather(dx, node.inputs[1], **node.attrs),
+    batch=_batch_gather_gradient,
 )
 
 
@@ -128,6 +180,8 @@ register(
     contents=moves_contents(_gather_elements),
     kernel=_gather_elements,
     gradient=_gather_elements_gradient,
+    kind="move",
+    batch=leading((0, 1), axis="axis"),
 )
 
 
@@ -167,10 +221,19 @@ def _gather_nd_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return b.ScatterND(zeros_like(b, x), indices, dy, reduction="add")
 
 
+def _batch_gather_nd(batch: Batch) -> Any:
+    batch_dims = batch.node.attrs["batch_dims"]
+    if batch.only(1) and batch_dims == 0:
+        return batch.apply({})
+    return batch.apply({0: batch.full(0), 1: batch.full(1)}, batch_dims=batch_dims + 1)
+
+
 register(
     "GatherND",
     infer=lambda x, indices, *, batch_dims: TensorType(x.dtype, addressed_shape(x.dims, indices.dims, batch_dims)),
     contents=moves_contents(_gather_nd),
     kernel=_gather_nd,
     gradient=_gather_nd_gradient,
+    kind="move",
+    batch=_batch_gather_nd,
 )

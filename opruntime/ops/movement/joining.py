@@ -11,6 +11,8 @@ from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Node, TensorType, Value, assumptions, dims, proofs, register, shapes
 from opruntime.kernels import memory
 from opruntime.kernels.pool import GRAIN, parallel_for
+from opruntime.ops.axes import Axes, along_an_axis, move_axis, to_a_shape
+from opruntime.ops.batching import Batch
 from opruntime.ops.common import entries, int_vector, moves_contents, reshape, size_of, zeros_like
 
 # Concat
@@ -64,6 +66,8 @@ register(
     contents=moves_contents(_concat, data_inputs=None),
     kernel=_concat,
     gradient=_concat_gradient,
+    kind="move",
+    axes=lambda node: Axes(node.output.rank, range(len(node.inputs)), [0], move_axis),
 )
 
 
@@ -147,6 +151,8 @@ register(
     kernel=_split,
     export=_export_split,
     gradient=_split_gradient,
+    kind="move",
+    axes=along_an_axis,
 )
 
 
@@ -173,6 +179,11 @@ def _expand(x: np.ndarray, shape: np.ndarray) -> np.ndarray:
     return np.broadcast_to(x, sizes)
 
 
+def _batch_expand(batch: Batch) -> Any:
+    y = batch.node.output
+    return batch.apply({0: batch.aligned(0, y.rank)}) if batch.only(0) and y.has_rank else None
+
+
 register(
     "Expand",
     infer=_infer_expand,
@@ -180,6 +191,9 @@ register(
     kernel=_expand,
     gradient=lambda b, node, dy: dy,
     broadcasts=True,
+    kind="move",
+    axes=to_a_shape(1),
+    batch=_batch_expand,
 )
 
 
@@ -208,20 +222,28 @@ def _tile(x: np.ndarray, repeats: np.ndarray) -> np.ndarray:
 
 
 def _expand_tile(b: Builder, x: Value, repeats: Value) -> Value:
-    """Put a new axis before each repeated one, stretch it, and merge the two."""
+    """Put a new axis before each repeated one, broadcast it, and merge the two."""
     known = repeats.items or [None] * x.rank
     counts = [count if isinstance(count, int) else b.Gather(repeats, [axis]) for axis, count in enumerate(known)]
     new_axes: list[int] = []
-    stretch: list[int | Value] = []
+    factors: list[int | Value] = []
     for count in counts:
         if count != 1:
-            new_axes.append(len(stretch))
-            stretch.append(count)
-        stretch.append(1)
+            new_axes.append(len(factors))
+            factors.append(count)
+        factors.append(1)
     if not new_axes:
         return b.Identity(x)
     sizes = [size_of(b, x, axis) * count for axis, count in enumerate(counts)]
-    return reshape(b, b.Expand(b.Unsqueeze(x, new_axes), int_vector(b, stretch)), *sizes)
+    return reshape(b, b.Expand(b.Unsqueeze(x, new_axes), int_vector(b, factors)), *sizes)
 
 
-register("Tile", infer=_infer_tile, contents=moves_contents(_tile), kernel=_tile, expand=_expand_tile)
+register(
+    "Tile",
+    infer=_infer_tile,
+    contents=moves_contents(_tile),
+    kernel=_tile,
+    expand=_expand_tile,
+    kind="move",
+    axes=to_a_shape(1),
+)

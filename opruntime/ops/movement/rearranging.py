@@ -10,6 +10,7 @@ from opruntime.ir import Attribute, Builder, Dim, Node, TensorType, Value, dims,
 from opruntime.ir.types import INT64
 from opruntime.kernels import elementwise, memory
 from opruntime.kernels.precision import accumulator
+from opruntime.ops.batching import Batch, folded, leading
 from opruntime.ops.common import cast, reshape, shape_of, size_of
 from opruntime.ops.windows.padding import fill_value
 
@@ -68,6 +69,9 @@ register(
     attributes=_BLOCK_MODE,
     expand=_expand_depth_to_space,
     gradient=lambda b, node, dy: b.SpaceToDepth(dy, **node.attrs),
+    kind="move",
+    batch=folded(),
+    images=(0,),
 )
 
 register(
@@ -76,6 +80,9 @@ register(
     expand=_expand_space_to_depth,
     export=_export_space_to_depth,
     gradient=lambda b, node, dy: b.DepthToSpace(dy, **node.attrs),
+    kind="move",
+    batch=folded(),
+    images=(0,),
 )
 
 
@@ -114,6 +121,8 @@ register(
     infer=_infer_trilu,
     kernel=_trilu,
     gradient=lambda b, node, dy: b.Trilu(dy, node.input(1), **node.attrs),
+    kind="move",
+    batch=leading(),
 )
 
 
@@ -141,11 +150,19 @@ def _reverse_sequence(x: np.ndarray, lengths: np.ndarray, *, batch_axis: int, ti
     return x[sources, samples] if time_axis == 0 else x[samples[:, None], sources.T]
 
 
+def _batch_reverse_sequence(batch: Batch) -> Value:
+    axis, lengths = batch.node.attrs["batch_axis"], batch.full(1)
+    (y,) = batch.apply({0: batch.merged(batch.full(0), axis), 1: batch.merged(lengths)})
+    return batch.split(y, size_of(batch.b, lengths, 1), axis)
+
+
 register(
     "ReverseSequence",
     infer=_infer_reverse_sequence,
     kernel=_reverse_sequence,
     gradient=lambda b, node, dy: b.ReverseSequence(dy, node.inputs[1], **node.attrs),
+    kind="move",
+    batch=_batch_reverse_sequence,
 )
 
 
@@ -187,4 +204,12 @@ def _one_hot_gradient(b: Builder, node: Node, dy: Value) -> tuple[Value | None, 
     return None, None, b.Reshape(cast(b, b.Concat(*sums, axis=0), dy.dtype), shape_of(b, values))
 
 
-register("OneHot", infer=_infer_one_hot, kernel=_one_hot, gradient=_one_hot_gradient)
+register(
+    "OneHot",
+    infer=_infer_one_hot,
+    kernel=_one_hot,
+    gradient=_one_hot_gradient,
+    kind="move",
+    batch=leading(axis="axis"),
+    settings=(1, 2),
+)

@@ -8,7 +8,9 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Node, TensorType, Value, assumptions, dims, proofs, register, shapes
 from opruntime.ir.inference import symbolic_array
-from opruntime.ops.common import entries, moves_contents, reshape, same_type, shape_of, sizes_of
+from opruntime.ops.axes import Axes, elementwise, reduction
+from opruntime.ops.batching import Batch, leading
+from opruntime.ops.common import entries, moves_contents, pass_on, reshape, same_type, shape_of, sizes_of
 
 
 def _same_contents(x: Value, *_: Value | None, **__: Any) -> np.ndarray | None:
@@ -20,7 +22,16 @@ def _reshape_back(b: Builder, node: Node, dy: Value) -> Value:
     return b.Reshape(dy, shape_of(b, node.operands[0]), allowzero=1)
 
 
-register("Identity", infer=same_type, contents=_same_contents, kernel=lambda x: x, gradient=lambda b, node, dy: dy)
+register(
+    "Identity",
+    infer=same_type,
+    contents=_same_contents,
+    kernel=lambda x: x,
+    gradient=lambda b, node, dy: dy,
+    kind="reshape",
+    axes=elementwise,
+    simplify=pass_on,
+)
 
 
 # Reshape
@@ -96,7 +107,25 @@ def _reshape(x: np.ndarray, shape: np.ndarray, *, allowzero: int) -> np.ndarray:
     return x.reshape(requested)
 
 
-register("Reshape", infer=_infer_reshape, contents=_same_contents, kernel=_reshape, gradient=_reshape_back)
+def _batch_reshape(batch: Batch) -> Any:
+    """A 0 that copies a size still finds it, since the entries and the axes move by one together."""
+    if not batch.only(0):
+        return None
+    y, shape = batch.node.output, batch.inputs[1]
+    if y.has_rank and all(isinstance(size, int) for size in y.dims):
+        return reshape(batch.b, batch.inputs[0], batch.size, *y.dims)
+    return batch.apply({1: batch.shape(shape if shape.rank == 1 else batch.b.Reshape(shape, [-1]))})
+
+
+register(
+    "Reshape",
+    infer=_infer_reshape,
+    contents=_same_contents,
+    kernel=_reshape,
+    gradient=_reshape_back,
+    kind="reshape",
+    batch=_batch_reshape,
+)
 
 
 # Flatten
@@ -123,6 +152,7 @@ register(
     kernel=lambda x, *, axis: x.reshape(_flattened(x.shape, axis)),
     expand=_expand_flatten,
     gradient=_reshape_back,
+    kind="reshape",
 )
 
 
@@ -158,12 +188,30 @@ def _squeeze_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return _reshape_back(b, node, dy) if node.input(1) is None else b.Unsqueeze(dy, node.inputs[1])
 
 
+def _batch_squeeze(batch: Batch) -> Any:
+    x = batch.node.operands[0]
+    if batch.node.input(1) is not None:
+        return leading(axis=1)(batch)
+    if not batch.node.output.has_rank:
+        return None
+    ones = [axis + 1 for axis, size in enumerate(x.dims) if size == 1]
+    return batch.apply({1: ones}) if ones else batch.inputs[0]
+
+
+def _squeezed_axes(node: Node) -> Axes | None:
+    axes = node.input(1)
+    return reduction(node) if axes is not None and axes.items else None
+
+
 register(
     "Squeeze",
     infer=_infer_squeeze,
     contents=_same_contents,
     kernel=lambda x, axes=None: x.squeeze(None if axes is None else tuple(axes.ravel().tolist())),
     gradient=_squeeze_gradient,
+    kind="reshape",
+    axes=_squeezed_axes,
+    batch=_batch_squeeze,
 )
 
 
@@ -184,6 +232,8 @@ register(
     contents=_same_contents,
     kernel=lambda x, axes: x.reshape(_unsqueezed(x.shape, axes)),
     gradient=lambda b, node, dy: b.Squeeze(dy, node.inputs[1]),
+    kind="reshape",
+    batch=leading(axis=1),
 )
 
 
@@ -208,10 +258,17 @@ def _transpose_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return b.Transpose(dy, perm=np.argsort(perm) if perm else None)
 
 
+def _batch_transpose(batch: Batch) -> Any:
+    perm = batch.node.attrs["perm"] or reversed(range(batch.node.output.rank))
+    return batch.apply({}, perm=[0, *(axis + 1 for axis in perm)])
+
+
 register(
     "Transpose",
     infer=_infer_transpose,
     contents=moves_contents(_transpose),
     kernel=_transpose,
     gradient=_transpose_gradient,
+    kind="move",
+    batch=_batch_transpose,
 )

@@ -9,8 +9,9 @@ from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Dim, Node, TensorType, Value, dims, register, shapes, types
 from opruntime.ir.inference import symbolic_array
 from opruntime.kernels import indexing, memory
+from opruntime.ops.batching import Batch, folded, leading
 from opruntime.ops.common import cast, full_like, int_vector, shape_of, size_of, zeros_like
-from opruntime.ops.movement.gathering import addressed_shape, element_axis
+from opruntime.ops.movement.gathering import addressed_shape, element_axis, with_example_numbers
 
 _REDUCTION = {"reduction": Attribute("string", "none", choices=indexing.REDUCTIONS)}
 
@@ -122,6 +123,8 @@ register(
     kernel=_scatter_elements,
     export=_export_scatter_elements,
     gradient=_scatter_elements_gradient,
+    kind="move",
+    batch=leading((0, 1, 2), axis="axis"),
 )
 
 
@@ -160,6 +163,10 @@ def _export_scatter_nd(b: Builder, x: Value, indices: Value, updates: Value, *, 
     return None if indices.dtype == np.int64 else _tuple_writer(b, indices)(x, updates, reduction)
 
 
+def _batch_scatter_nd(batch: Batch) -> Any:
+    return batch.apply({0: batch.full(0), 1: with_example_numbers(batch, batch.full(1)), 2: batch.full(2)})
+
+
 register(
     "ScatterND",
     attributes=_REDUCTION,
@@ -168,6 +175,8 @@ register(
     kernel=_scatter_nd,
     export=_export_scatter_nd,
     gradient=_scatter_nd_gradient,
+    kind="move",
+    batch=_batch_scatter_nd,
 )
 
 
@@ -224,4 +233,6 @@ register(
     infer=_infer_tensor_scatter,
     kernel=_tensor_scatter,
     gradient=_tensor_scatter_gradient,
+    kind="move",
+    batch=folded((0, 1, 2)),
 )

@@ -10,6 +10,8 @@ from opruntime.ir import Builder, Dim, Node, NoGradient, TensorType, Value, dims
 from opruntime.ir.types import INT64
 from opruntime.kernels import indexing
 from opruntime.kernels.precision import widened
+from opruntime.ops.axes import along_an_axis
+from opruntime.ops.batching import Batch, leading
 from opruntime.ops.common import entries, shape_of, zeros_like
 
 
@@ -48,7 +50,13 @@ def _non_zero(x: np.ndarray) -> np.ndarray:
     return y
 
 
-register("NonZero", infer=_infer_non_zero, kernel=_non_zero, gradient=NoGradient("it gives positions", zero=True))
+register(
+    "NonZero",
+    infer=_infer_non_zero,
+    kernel=_non_zero,
+    gradient=NoGradient("it gives positions", zero=True),
+    counts=(0,),
+)
 
 
 # Compress
@@ -71,11 +79,20 @@ def _compress(x: np.ndarray, condition: np.ndarray, *, axis: int | None) -> np.n
     return indexing.gather(source, np.flatnonzero(condition), shapes.axis_index(axis or 0, source.ndim))
 
 
+def _batch_compress(batch: Batch) -> Any:
+    if batch.node.attrs["axis"] is None:
+        return batch.apply({0: batch.b.Flatten(batch.inputs[0], axis=1)}, axis=1)
+    return leading(axis="axis")(batch)
+
+
 register(
     "Compress",
     infer=_infer_compress,
     kernel=_compress,
     gradient=lambda b, node, dy: _put_back(b, node, dy, b.Reshape(b.NonZero(node.inputs[1]), [-1])),
+    kind="move",
+    batch=_batch_compress,
+    counts=(1,),
 )
 
 
@@ -109,7 +126,7 @@ def _unique_gradient(b: Builder, node: Node, dys: Sequence[Any]) -> Value:
     return _put_back(b, node, dys[0], b.Unique(node.inputs[0], outputs=2, **node.attrs)[1])
 
 
-register("Unique", infer=_infer_unique, kernel=_unique, gradient=_unique_gradient)
+register("Unique", infer=_infer_unique, kernel=_unique, gradient=_unique_gradient, counts=(0,))
 
 
 # TopK
@@ -168,4 +185,4 @@ def _top_k_gradient(b: Builder, node: Node, dys: Sequence[Any]) -> Value:
     return b.ScatterElements(zeros, node.outputs[1], dys[0], axis=node.attrs["axis"], reduction="add")
 
 
-register("TopK", infer=_infer_top_k, kernel=_top_k, gradient=_top_k_gradient)
+register("TopK", infer=_infer_top_k, kernel=_top_k, gradient=_top_k_gradient, axes=along_an_axis)

@@ -9,6 +9,7 @@ from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Node, Parameter, Schema, TensorType, Value, dims, proofs, register, shapes
 from opruntime.ir.schema import NUMBERS, tensors
 from opruntime.kernels import memory
+from opruntime.ops.axes import Axes, Move, listed_axes, of_first_input
 from opruntime.ops.common import (
     INPUT_SHAPE,
     cast,
@@ -122,7 +123,21 @@ def _slice_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return b.Pad(dy, b.Concat(begins, b.Shape(x) - b.Shape(node.output) - begins, axis=0))
 
 
-register("Slice", infer=_infer_slice, contents=moves_contents(_slice), kernel=_slice, gradient=_slice_gradient)
+def _sliced_axes(node: Node, starts: int = 1) -> Axes | None:
+    first = node.operands[starts]
+    count = dims.product(first.dims)
+    return listed_axes(node, starts + 2, range(count) if isinstance(count, int) else None, dtype=first.dtype)
+
+
+register(
+    "Slice",
+    infer=_infer_slice,
+    contents=moves_contents(_slice),
+    kernel=_slice,
+    gradient=_slice_gradient,
+    kind="move",
+    axes=_sliced_axes,
+)
 
 
 # SliceGradient
@@ -142,6 +157,17 @@ def _export_slice_gradient(b: Builder, dy: Value, input_shape: Value, *bounds: V
     cells = b.Reshape(b.Range(0, b.Size(zeros), 1), input_shape, allowzero=1)
     read = b.Reshape(b.Slice(cells, *bounds), [-1])
     return b.Reshape(b.ScatterElements(zeros, read, b.Reshape(dy, [-1])), input_shape, allowzero=1)
+
+
+def _placed_axes(node: Node) -> Axes | None:
+    if (sliced := _sliced_axes(node, starts=2)) is None:
+        return None
+
+    def adapt(move: Move, inputs: list[Any], attrs: dict[str, Any]) -> None:
+        sliced.adapt(move, inputs, attrs)
+        inputs[1] = move.entries(inputs[1], move.size)
+
+    return of_first_input(node, adapt)
 
 
 _BOUND = tensors("int32", "int64")
@@ -164,6 +190,8 @@ register(
     kernel=_place_slice,
     export=_export_slice_gradient,
     gradient=lambda b, node, dx: b.Slice(dx, *node.inputs[2:]),
+    kind="move",
+    axes=_placed_axes,
 )
 
 
@@ -190,4 +218,4 @@ def _expand_center_crop_pad(b: Builder, x: Value, shape: Value, *, axes: Sequenc
     return b.Pad(x, b.Concat(begins, growth - begins, axis=0), None, axes and list(axes))
 
 
-register("CenterCropPad", infer=_infer_center_crop_pad, expand=_expand_center_crop_pad)
+register("CenterCropPad", infer=_infer_center_crop_pad, expand=_expand_center_crop_pad, kind="move")

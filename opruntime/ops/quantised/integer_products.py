@@ -9,8 +9,9 @@ from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Node, TensorType, Value, dims, register, shapes, types
 from opruntime.ir.types import FLOAT32
 from opruntime.kernels import integer_products
-from opruntime.ops.common import cast, check_broadcasts
-from opruntime.ops.math.matmul import product_shape
+from opruntime.ops.batching import Batch, folded, leading
+from opruntime.ops.common import cast, cells, check_broadcasts
+from opruntime.ops.math.matmul import product_flops, product_shape
 from opruntime.ops.quantised.quantisation import round_to_codes, straight_through, unless_saturated
 from opruntime.ops.windows.convolution import layer
 
@@ -92,12 +93,21 @@ def _float_matmul(b: Builder, left: Value, right: Value, left_zero: Any = None, 
     return b.MatMul(_centred(b, _per_row, left, left_zero), _centred(b, _per_column, right, right_zero))
 
 
+def _batch_product(batch: Batch, right: int, per_row: Sequence[int]) -> Any:
+    """The examples are more rows, unless each row has a scale or a zero point of its own."""
+    settings = [x for x in map(batch.node.input, per_row) if x is not None]
+    is_plain = batch.node.operands[right].rank <= 2 and all(x.dims in ((), (1,)) for x in settings)
+    return leading()(batch) if is_plain else None
+
+
 register(
     "MatMulInteger",
     infer=_infer_matmul,
     kernel=_matmul,
     gradient=straight_through(lambda b, node, *inputs: _float_matmul(b, *inputs)),
     quantised=True,
+    batch=lambda batch: _batch_product(batch, 1, (2,)),
+    flops=product_flops,
 )
 
 
@@ -133,6 +143,9 @@ register(
         lambda b, node, *inputs: unless_saturated(b, *_rescaled_matmul(b, inputs), node.output.dtype)
     ),
     quantised=True,
+    batch=lambda batch: _batch_product(batch, 3, (1, 2, 6, 7)),
+    settings=(1, 4, 6),
+    flops=product_flops,
 )
 
 
@@ -162,6 +175,9 @@ register(
     kernel=_conv,
     gradient=straight_through(lambda b, node, *inputs: _float_conv(b, *inputs, **node.attrs)),
     quantised=True,
+    batch=folded(),
+    images=(0,),
+    flops=lambda node: 2 * cells(node.output) * cells(node.inputs[1], 1),
 )
 
 
@@ -199,4 +215,8 @@ register(
     expand=_expand_scaled_conv,
     gradient=straight_through(_unrounded_scaled_conv),
     quantised=True,
+    batch=folded(),
+    images=(0,),
+    settings=(1, 4, 6),
+    flops=lambda node: 2 * cells(node.output) * cells(node.inputs[3], 1),
 )

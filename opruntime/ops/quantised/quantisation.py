@@ -10,6 +10,7 @@ from opruntime.ir import Builder, Node, TensorType, Type, Value, register, types
 from opruntime.ir.types import FLOAT32
 from opruntime.kernels import quantisation
 from opruntime.kernels.quantisation import code_range, varying_axis
+from opruntime.ops.axes import Axes, move_axis, of_first_input
 from opruntime.ops.common import cast, int_vector, size_of
 from opruntime.ops.sweep import Sweep
 
@@ -118,6 +119,12 @@ def _unrounded_quantize(b: Builder, node: Node, x: Value, scale: Value, zero: Va
     return unless_saturated(b, quotient, zero and _aligned(b, zero, x, **node.attrs), node.output.dtype)
 
 
+def _axes(node: Node) -> Axes | None:
+    if node.attrs["block_size"]:
+        return None
+    return of_first_input(node) if node.operands[1].dims in ((), (1,)) else of_first_input(node, move_axis)
+
+
 _QUANTIZE = register(
     "QuantizeLinear",
     infer=_infer_quantize,
@@ -125,6 +132,8 @@ _QUANTIZE = register(
     expand=_expand_quantize,
     gradient=straight_through(_unrounded_quantize),
     quantised=True,
+    axes=_axes,
+    settings=(1, 2),
 )
 
 
@@ -168,6 +177,8 @@ register(
     expand=_expand_dequantize,
     gradient=straight_through(lambda b, node, *inputs: _real_values(b, *inputs, **node.attrs)),
     quantised=True,
+    axes=_axes,
+    settings=(1, 2),
 )
 
 

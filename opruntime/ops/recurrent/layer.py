@@ -108,9 +108,9 @@ class Layer:
             raise Error(f"clip must be positive, not {attributes['clip']}")
         given = [iter(attributes[name] or ()) for name in ("activation_alpha", "activation_beta")]
         activations = []
-        for spelling in names[: len(defaults)]:
-            if (name := _BY_LOWER_CASE.get(spelling.lower())) is None:
-                raise Error(f"there is no activation {spelling!r}.{did_you_mean(spelling, _PARAMETERS)}")
+        for written in names[: len(defaults)]:
+            if (name := _BY_LOWER_CASE.get(written.lower())) is None:
+                raise Error(f"there is no activation {written!r}.{did_you_mean(written, _PARAMETERS)}")
             parameters = dict(zip(("alpha", "beta"), map(next, given, _PARAMETERS[name])))
             activations.append(Activation(name, clip=attributes["clip"], **parameters))
         return activations

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir import Attribute, Builder, TensorType, Value, register, shapes
+from opruntime.ir import Attribute, Builder, Dim, Node, TensorType, Value, register, shapes
 from opruntime.ir.registry import lookup
 from opruntime.kernels import recurrent
 from opruntime.kernels.precision import widened
+from opruntime.ops.batching import Batch
+from opruntime.ops.common import cells, size_of
 from opruntime.ops.recurrent.expansion import batch_first, expand, steps_first
 from opruntime.ops.recurrent.layer import RANKS, Inputs, Layer
 
@@ -51,6 +53,24 @@ def _export(layer: Layer, b: Builder, *values: Value | None, **attributes: Any) 
     return tuple(batch_first(b, b.apply(lookup(layer.name), steps_first(b, inputs), plain)))
 
 
+def _batch(batch: Batch) -> tuple[Value, ...] | None:
+    """Under shared weights the examples are just more sequences."""
+    axis = 0 if batch.node.attrs["layout"] else 1
+    batch_axes = Inputs(X=axis, W=None, R=None, sequence_lens=0, initial_h=axis, initial_c=axis)
+    data = {i: own for i, own in enumerate(batch_axes) if own is not None and batch.node.input(i) is not None}
+    if not batch.only(*data):
+        return None
+    full = {position: batch.full(position) for position in data}
+    outputs = batch.apply({position: batch.merged(x, data[position]) for position, x in full.items()})
+    length = size_of(batch.b, full[0], axis + 1)
+    return tuple(batch.split(y, length, own) for y, own in zip(outputs, (2 * axis, axis, axis)))
+
+
+def _flops(node: Node) -> Dim:
+    inputs = Inputs(*node.inputs)
+    return 2 * cells(inputs.X, 0, 2) * (cells(inputs.W) + cells(inputs.R))
+
+
 LAYERS = (
     Layer("RNN", recurrent.rnn_cell, gates=1, states=1, default_activations=("Tanh",)),
     Layer("GRU", recurrent.gru_cell, gates=3, states=1, default_activations=("Sigmoid", "Tanh")),
@@ -68,4 +88,6 @@ for _layer in LAYERS:
         kernel=widened(functools.partial(_kernel, _layer)),
         expand=functools.partial(expand, _layer),
         export=functools.partial(_export, _layer),
+        batch=_batch,
+        flops=_flops,
     )

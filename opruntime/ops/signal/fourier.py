@@ -11,6 +11,7 @@ from opruntime.ir import Builder, Dim, Node, TensorType, Value, dims, register, 
 from opruntime.kernels import memory
 from opruntime.kernels.pool import parallel_for
 from opruntime.kernels.precision import widened
+from opruntime.ops.batching import folded, leading
 from opruntime.ops.common import cast, entries, int_vector, shape_of, size_of
 
 _BLOCK = 1 << 16  # samples transformed together
@@ -121,7 +122,7 @@ def _dft_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return dx if x.dims[-1] == 2 else b.Slice(dx, [0], int_vector(b, [size_of(b, x, -1)]), [-1])
 
 
-register("DFT", infer=_infer_dft, kernel=_dft, gradient=_dft_gradient)
+register("DFT", infer=_infer_dft, kernel=_dft, gradient=_dft_gradient, batch=leading(axis=2))
 
 
 # STFT
@@ -182,4 +183,5 @@ def _export_stft(b: Builder, x: Value, *rest: Value | None, onesided: int) -> Va
     return b.STFT(b.Unsqueeze(x, [2]), *rest, onesided=onesided) if x.has_rank and x.rank == 2 else None
 
 
-register("STFT", infer=_infer_stft, kernel=_stft, expand=_expand_stft, export=_export_stft)
+# Its parts would still wait for NumPy, and round more often.
+register("STFT", infer=_infer_stft, kernel=_stft, expand=_expand_stft, export=_export_stft, batch=folded(), fuses=False)

@@ -11,6 +11,7 @@ from opruntime.ir import Builder, Dim, Node, NoGradient, TensorType, Value, dims
 from opruntime.ir.types import FLOAT32, FLOAT64, INT64, STRING
 from opruntime.kernels import memory
 from opruntime.kernels.precision import accumulator
+from opruntime.ops.batching import Batch, Operand
 from opruntime.ops.common import cast, entries, shape_of
 
 _ONLY_SIZES = NoGradient("its output depends only on sizes", zero=True)
@@ -33,10 +34,27 @@ register(
     kernel=_constant,
     expand=lambda b, **attributes: b.constant(_constant(**attributes)),
     gradient=NoGradient("it has no inputs", zero=True),
+    kind="move",
 )
 
 
 # Shape and Size
+
+
+def _example_shape(batch: Batch, start: int = 0, end: int | None = None) -> Value:
+    axes = range(batch.node.operands[0].rank)[start:end]
+    return batch.b.Shape(batch.inputs[0], start=axes.start + 1, end=max(axes.start, axes.stop) + 1)
+
+
+def _batch_size(batch: Batch) -> Operand:
+    sizes = batch.b.Concat(np.ones(1, INT64), _example_shape(batch), axis=0)  # runtimes differ on a product of none
+    return Operand(batch.b.ReduceProd(sizes, keepdims=0), False)
+
+
+def _batch_eye_like(batch: Batch) -> Operand:
+    example = batch.b.Expand(batch.b.constant(0, dtype=batch.inputs[0].dtype), _example_shape(batch))
+    return Operand(*batch.apply({0: example}), False)
+
 
 register(
     "Shape",
@@ -44,6 +62,8 @@ register(
     contents=lambda x, *, start, end: np.array(x.dims[start:end], object),
     kernel=lambda x, *, start, end: np.array(x.shape[start:end], INT64),
     gradient=_ONLY_SIZES,
+    kind="move",
+    batch=lambda batch: Operand(_example_shape(batch, **batch.node.attrs), False),
 )
 
 register(
@@ -52,6 +72,8 @@ register(
     contents=lambda x: np.array(dims.product(x.dims), object),
     kernel=lambda x: np.array(x.size, INT64),
     gradient=_ONLY_SIZES,
+    kind="move",
+    batch=_batch_size,
 )
 
 
@@ -88,6 +110,7 @@ register(
     expand=lambda b, shape, *, value: b.Expand(_fill(value), shape),
     export=_export_constant_of_shape,
     gradient=_ONLY_SIZES,
+    kind="move",
 )
 
 
@@ -112,7 +135,7 @@ def _eye_like(x: np.ndarray, *, dtype: int | None, k: int) -> np.ndarray:
     return y
 
 
-register("EyeLike", infer=_infer_eye_like, kernel=_eye_like, gradient=_ONLY_SIZES)
+register("EyeLike", infer=_infer_eye_like, kernel=_eye_like, gradient=_ONLY_SIZES, kind="move", batch=_batch_eye_like)
 
 
 # Range
@@ -182,4 +205,4 @@ def _range_gradient(b: Builder, node: Node, dy: Value) -> tuple[Value | None, ..
     return total(wide, start), None, total(wide * steps, delta)
 
 
-register("Range", infer=_infer_range, contents=_range_contents, kernel=_range, gradient=_range_gradient)
+register("Range", infer=_infer_range, contents=_range_contents, kernel=_range, gradient=_range_gradient, kind="move")

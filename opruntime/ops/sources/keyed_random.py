@@ -6,6 +6,7 @@ from opruntime.ir import Attribute, NoGradient, Parameter, Schema, TensorType, r
 from opruntime.ir.schema import INDICES
 from opruntime.ir.types import FLOAT32
 from opruntime.kernels import memory
+from opruntime.ops.batching import leading
 
 
 def _keyed_uniform(x: np.ndarray, key: np.ndarray, *, stream: int) -> np.ndarray:
@@ -24,4 +25,5 @@ register(
     infer=lambda x, key, **_: TensorType(FLOAT32, x.tensor_type.dims),
     kernel=_keyed_uniform,
     gradient=NoGradient("its draws do not change smoothly with any input", zero=True),
+    batch=leading(),
 )

@@ -10,6 +10,7 @@ from opruntime.ir import Dim, NoGradient, TensorType, Value, register, types
 from opruntime.ir.types import FLOAT32, FLOAT64
 from opruntime.kernels import memory
 from opruntime.kernels.random import generator
+from opruntime.ops.batching import Batch, folded, leading
 
 _DRAWN = NoGradient("its draws do not change smoothly with any input", zero=True)
 
@@ -44,10 +45,17 @@ def _uniform(shape: Sequence[int], dtype: np.dtype, *, low: float, high: float, 
 
 def _register_distribution(name: str, draw: Callable[..., np.ndarray]) -> None:
     """Register the operator that is given a shape, and its twin that copies an input's."""
+
+    def draw_for_each(batch: Batch) -> Value:
+        attributes = dict(batch.node.attrs)
+        like = batch.b.Expand(np.float32(0), batch.shape(*attributes.pop("shape")))
+        return getattr(batch.b, f"{name}Like")(like, **attributes)
+
     register(
         name,
         infer=lambda *, shape, dtype, **_: TensorType(_float_dtype(dtype), shape),
         kernel=lambda *, shape, dtype, **rest: draw(shape, _float_dtype(dtype), **rest),
+        batch=draw_for_each,
         gradient=_DRAWN,
         random=True,
     )
@@ -55,6 +63,7 @@ def _register_distribution(name: str, draw: Callable[..., np.ndarray]) -> None:
         f"{name}Like",
         infer=lambda x, *, dtype, **_: TensorType(_float_dtype(dtype or x.dtype), x.tensor_type.dims),
         kernel=lambda x, *, dtype, **rest: draw(x.shape, _float_dtype(dtype or x.dtype), **rest),
+        batch=leading(),
         gradient=_DRAWN,
         random=True,
     )
@@ -74,6 +83,7 @@ register(
     kernel=_bernoulli,
     gradient=_DRAWN,
     random=True,
+    batch=leading(),
 )
 
 
@@ -102,4 +112,4 @@ def _multinomial(logits: np.ndarray, *, dtype: int, sample_size: int, seed: floa
     return (found - rows * totals.shape[1]).astype(types.as_dtype(dtype))
 
 
-register("Multinomial", infer=_infer_multinomial, kernel=_multinomial, gradient=_DRAWN, random=True)
+register("Multinomial", infer=_infer_multinomial, kernel=_multinomial, gradient=_DRAWN, random=True, batch=folded())

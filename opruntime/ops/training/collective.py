@@ -6,6 +6,7 @@ from opruntime.ir import Builder, Node, Parameter, Schema, Value, register
 from opruntime.ir.registry import as_tuple
 from opruntime.ir.schema import FLOATS, INTEGERS
 from opruntime.kernels import ranks
+from opruntime.ops.batching import Operand
 from opruntime.ops.common import zeros_like
 
 
@@ -28,5 +29,6 @@ register(
     kernel=lambda *arrays: tuple(ranks.world().sum(arrays)),
     gradient=_gradient,
     random=True,  # not folded, and not merged with a twin
-    runs_once=True,  # an assumption may fail on one rank only
+    runs_once=True,
+    batch=lambda batch: tuple(map(Operand, batch.apply({}), batch.mapped)),  # an assumption may fail on one rank only
 )

@@ -5,7 +5,9 @@ import numpy as np
 from opruntime.ir import Attribute, Builder, NoGradient, Parameter, Schema, TensorType, Value, register, shapes
 from opruntime.ir.schema import INDICES, NUMBERS
 from opruntime.kernels.precision import widened
-from opruntime.ops.common import check_broadcasts, entries, same_type, shape_of
+from opruntime.ops.axes import elementwise, to_a_shape
+from opruntime.ops.batching import Batch
+from opruntime.ops.common import check_broadcasts, entries, pass_on, same_type, shape_of
 
 register(
     "StopGradient",
@@ -14,6 +16,9 @@ register(
     kernel=lambda x: x,
     expand=lambda b, x: b.Identity(x),
     gradient=NoGradient("stopping the gradient is its purpose", zero=True),
+    kind="reshape",
+    axes=elementwise,
+    simplify=pass_on,
 )
 
 register(
@@ -70,6 +75,14 @@ def _export_sum_to_shape(b: Builder, x: Value, shape: Value) -> Value:
     return b.Reshape(b.ReduceSum(x, summed, noop_with_empty_axes=1), shape, allowzero=1)
 
 
+def _batch_sum_to_shape(batch: Batch) -> Value | None:
+    x, y, shape = batch.node.operands[0], batch.node.output, batch.inputs[1]
+    if not batch.only(0) or not y.has_rank:
+        return None
+    (sums,) = batch.apply({1: batch.shape(*[1] * (x.rank - y.rank), shape)})
+    return batch.b.Squeeze(sums, list(range(1, 1 + x.rank - y.rank))) if x.rank > y.rank else sums
+
+
 register(
     "SumToShape",
     Schema(
@@ -81,6 +94,8 @@ register(
     kernel=_sum_to_shape,
     export=_export_sum_to_shape,
     gradient=lambda b, node, dy: b.Expand(dy, shape_of(b, node.inputs[0])),
+    axes=to_a_shape(),
+    batch=_batch_sum_to_shape,
 )
 
 
@@ -107,4 +122,6 @@ register(
     kernel=_check_shape,
     export=lambda b, x, shape: b.Reshape(x, shape, allowzero=1),
     gradient=lambda b, node, dy: dy,
+    kind="reshape",
+    axes=to_a_shape(),
 )

@@ -21,6 +21,7 @@ from opruntime.ops.windows.graph_geometry import (
     slice_axis,
     to_standard_layout,
 )
+from opruntime.ops.windows.pool_facts import batch_pool, pool_flops
 
 _DIVISOR_OVERRIDE = Attribute("int")
 _PORTABLE_DTYPES = (FLOAT32, np.dtype(np.float16))  # those in which ONNX Runtime has AveragePool and LpPool
@@ -107,6 +108,8 @@ register(
     kernel=pooling.average_pool,
     gradient=lambda b, node, dy: b.AveragePoolGradient(dy, shape_of(b, node.inputs[0]), **node.attrs),
     export=_export_average_pool,
+    batch=batch_pool,
+    flops=pool_flops,
 )
 
 
@@ -151,6 +154,8 @@ register(
     kernel=pooling.average_pool_gradient,
     gradient=lambda b, node, dx: b.AveragePool(dx, **node.attrs),
     export=_export_average_pool_gradient,
+    batch=lambda batch: batch_pool(batch, shape=1),
+    flops=pool_flops,
 )
 
 
@@ -185,4 +190,11 @@ def _export_lp_pool(b: Builder, x: Value, *, p: float, **attributes: Any) -> Val
     return from_standard_layout(b, b.LpPool(images, p=p, **portable), x, len(windows), order)
 
 
-register("LpPool", attributes={"order": ORDER}, expand=_expand_lp_pool, export=_export_lp_pool)
+register(
+    "LpPool",
+    attributes={"order": ORDER},
+    expand=_expand_lp_pool,
+    export=_export_lp_pool,
+    batch=batch_pool,
+    flops=pool_flops,
+)

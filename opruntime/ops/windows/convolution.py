@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Builder, Node, Parameter, Schema, TensorType, Value, register, shapes
+from opruntime.ir import Attribute, Builder, Dim, Node, Parameter, Schema, TensorType, Value, register, shapes
 from opruntime.ir.schema import FLOATS, INDICES
 from opruntime.kernels import convolution, geometry
 from opruntime.kernels.geometry import Window
 from opruntime.kernels.precision import widened
-from opruntime.ops.common import INPUT_SHAPE, ORDER, entries, int_vector, reshape, shape_of, size_of
-from opruntime.ops.windows import graph_geometry
+from opruntime.ops.common import INPUT_SHAPE, ORDER, cells, entries, int_vector, reshape, shape_of, size_of
+from opruntime.ops.windows import as_products, graph_geometry
 from opruntime.ops.windows.graph_geometry import (
     all_known,
     from_standard_layout,
@@ -20,6 +20,7 @@ from opruntime.ops.windows.graph_geometry import (
     slice_axis,
     to_standard_layout,
 )
+from opruntime.ops.windows.padding import zero_border
 
 _ATTRIBUTES = {"kernel_shape": Attribute("ints"), **graph_geometry.SLIDING, "group": Attribute("int", 1)}
 Shape = Sequence[Any]
@@ -121,6 +122,27 @@ def _export_conv(b: Builder, x: Value, w: Value, bias: Value | None = None, **at
     return from_standard_layout(b, y, x, len(windows), order)
 
 
+def _absorb_padding(b: Builder, node: Node, x: Value, *weights: Value | None) -> Value | None:
+    """Only a convolution treats its own padding as zeros; a pool would count other cells."""
+    pad, attrs = x.producer, node.attrs
+    pads = zero_border(pad)
+    if pad is None or pads is None or attrs["auto_pad"] not in ("NOTSET", "VALID") or len(pads) < 6:
+        return None
+    rank = len(pads) // 2
+    axes = geometry.spatial_axes(rank, rank - 2, attrs["order"])
+    spatial = [pads[side + axis] for side in (0, rank) for axis in axes]
+    own = attrs["pads"] if attrs["pads"] and attrs["auto_pad"] == "NOTSET" else [0] * len(spatial)
+    if sum(spatial) != sum(pads) or len(own) != len(spatial):
+        return None
+    merged = {**attrs, "auto_pad": "NOTSET", "pads": tuple(a + b for a, b in zip(own, spatial))}
+    return b.add_node(node.op, [pad.inputs[0], *weights], merged, 1)[0]
+
+
+def _input_flops(node: Node) -> Dim:
+    """For a node each of whose first input's cells meets one filter."""
+    return 2 * cells(node.inputs[0]) * cells(node.inputs[1], 1)
+
+
 register(
     "Conv",
     attributes={"order": ORDER},
@@ -128,6 +150,10 @@ register(
     kernel=_kernel(transposed=False),
     gradient=_conv_gradient,
     export=_export_conv,
+    batch=as_products.batch_conv,
+    weights=(1, 2),
+    flops=lambda node: 2 * cells(node.output) * cells(node.inputs[1], 1),
+    simplify=_absorb_padding,
 )
 
 
@@ -198,6 +224,8 @@ register(
     kernel=_input_gradient,
     gradient=_input_second_gradient,
     export=_export_input_gradient,
+    batch=as_products.batch_input_gradient,
+    flops=_input_flops,
 )
 
 
@@ -256,6 +284,8 @@ register(
     kernel=_weight_gradient,
     gradient=_weight_second_gradient,
     export=_export_weight_gradient,
+    batch=as_products.batch_weight_gradient,
+    flops=lambda node: 2 * cells(node.inputs[1]) * cells(node.output, 1),
 )
 
 
@@ -308,4 +338,7 @@ register(
     kernel=_kernel(transposed=True),
     gradient=_conv_transpose_gradient,
     export=_export_conv_transpose,
+    batch=as_products.batch_transposed,
+    weights=(1, 2),
+    flops=_input_flops,
 )

@@ -8,6 +8,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Builder, Node, Value, register
 from opruntime.kernels import geometry
+from opruntime.ops.batching import folded
 from opruntime.ops.common import ORDER, int_vector, size_of
 from opruntime.ops.windows.average_pooling import lp_norm
 from opruntime.ops.windows.graph_geometry import counting, from_standard_layout, to_standard_layout
@@ -59,13 +60,20 @@ def _exporter(name: str, expand: Callable[..., Value]) -> Callable[..., Value | 
 
 
 register(
-    "GlobalAveragePool", attributes={"order": ORDER}, expand=_average, export=_exporter("GlobalAveragePool", _average)
+    "GlobalAveragePool",
+    attributes={"order": ORDER},
+    expand=_average,
+    export=_exporter("GlobalAveragePool", _average),
+    batch=folded(),
 )
-register("GlobalLpPool", attributes={"order": ORDER}, expand=_norm, export=_exporter("GlobalLpPool", _norm))
+register(
+    "GlobalLpPool", attributes={"order": ORDER}, expand=_norm, export=_exporter("GlobalLpPool", _norm), batch=folded()
+)
 register(
     "GlobalMaxPool",
     attributes={"order": ORDER, "ties": TIES},
     expand=_maximum,
     gradient=_maximum_gradient,
     export=_exporter("GlobalMaxPool", _maximum),
+    batch=folded(),
 )

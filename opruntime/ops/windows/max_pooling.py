@@ -11,9 +11,11 @@ from opruntime.ir.schema import FLOATS
 from opruntime.ir.types import INT64
 from opruntime.kernels import geometry, pooling
 from opruntime.kernels.precision import accumulator
-from opruntime.ops.common import ORDER, cast, entries, reshape, scalar, shape_of
+from opruntime.ops.batching import Batch
+from opruntime.ops.common import ORDER, cast, entries, int_vector, reshape, scalar, shape_of, size_of
 from opruntime.ops.windows import graph_geometry
 from opruntime.ops.windows.graph_geometry import POOLING, flat, from_standard_layout, pad_last_axes, to_standard_layout
+from opruntime.ops.windows.pool_facts import batch_pool, pool_flops
 
 TIES = Attribute("string", "first", choices=("first", "all"))
 _GRADIENT_ATTRIBUTES = {**POOLING, "ties": TIES}
@@ -56,6 +58,12 @@ def _export_max_pool(b: Builder, x: Value, *, output_count: int, storage_order: 
     return tuple(from_standard_layout(b, result, x, len(windows), order) for result in results)
 
 
+def _batch_max_pool(batch: Batch) -> tuple[Value, ...]:
+    """Each example's indices count from its own first cell."""
+    b, (y, *indices) = batch.b, batch_pool(batch)
+    return y, *(index % b.ReduceProd(b.Shape(batch.inputs[0], start=1)) for index in indices)
+
+
 register(
     "MaxPool",
     attributes={"order": ORDER, "ties": TIES, "storage_order": Attribute("int", 0, choices=(0, 1))},
@@ -63,6 +71,8 @@ register(
     kernel=pooling.max_pool,
     gradient=_max_pool_gradient,
     export=_export_max_pool,
+    batch=_batch_max_pool,
+    flops=pool_flops,
 )
 
 
@@ -120,6 +130,8 @@ register(
     kernel=pooling.max_pool_gradient,
     gradient=_max_pool_second_gradient,
     export=_export_max_pool_gradient,
+    batch=lambda batch: batch_pool(batch, (0, 1)),
+    flops=pool_flops,
 )
 
 
@@ -156,4 +168,30 @@ def _max_unpool_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return b.Where(b.Equal(b.Gather(writers, indices), numbers), b.Gather(cells, indices), 0)
 
 
-register("MaxUnpool", infer=_infer_max_unpool, kernel=_max_unpool, gradient=_max_unpool_gradient)
+def _batch_max_unpool(batch: Batch) -> Value | None:
+    """An index that lies outside its example is made to lie outside them all, so that it is still refused."""
+    if not batch.only(0, 1):
+        return None
+    b, x, indices, given = batch.b, batch.full(0), batch.full(1), batch.node.input(2) and batch.inputs[2]
+    inputs = {0: batch.merged(x), 2: given and b.Concat(batch.size * given[:1], given[1:], axis=0)}
+    lengths = graph_geometry.last_sizes(b, x, x.rank - 3)
+    if given is None:
+        attributes = batch.node.attrs
+        windows = graph_geometry.run_time_windows(
+            b, lengths, attributes["kernel_shape"], attributes, geometry.transposed_windows
+        )
+        given = int_vector(b, [b.Shape(x, start=1, end=3), *(window.length for window in windows)])
+    count = b.ReduceProd(given)
+    firsts = b.Unsqueeze(graph_geometry.counting(b, batch.size) * count, list(range(1, indices.rank)))
+    inputs[1] = batch.merged(b.Where((indices >= 0) & (indices < count), indices + firsts, batch.size * count))
+    return batch.split(batch.apply(inputs)[0], size_of(b, x, 1))
+
+
+register(
+    "MaxUnpool",
+    infer=_infer_max_unpool,
+    kernel=_max_unpool,
+    gradient=_max_unpool_gradient,
+    batch=_batch_max_unpool,
+    images=(0, 1),
+)

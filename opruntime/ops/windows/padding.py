@@ -11,6 +11,8 @@ from opruntime.ir.schema import INDICES, INTEGERS, NUMBERS, tensors
 from opruntime.ir.types import STRING
 from opruntime.kernels import geometry, padding
 from opruntime.kernels.precision import accumulator
+from opruntime.ops.axes import Axes, Move, listed_axes, of_first_input
+from opruntime.ops.batching import expanded
 from opruntime.ops.common import ORDER, cast, int_vector, scalar, zeros_like
 from opruntime.ops.windows.graph_geometry import counting, last_sizes, shape_with
 
@@ -110,6 +112,15 @@ def _export_pad(b: Builder, x: Value, pads: Value, fill: Any = None, axes: Any =
     return crop(b.Pad(x, grow, fill, axes, mode=mode))
 
 
+def _padded_axes(node: Node, position: int) -> Axes | None:
+    """`position` is that of the `axes` input."""
+
+    def adapt(move: Move, inputs: list[Any], attrs: dict[str, Any]) -> None:
+        inputs[1] = move.entries(inputs[1], 0, 0)
+
+    return listed_axes(node, position) if node.input(position) else of_first_input(node, adapt)
+
+
 register(
     "Pad",
     attributes={"mode": MODE},
@@ -117,6 +128,9 @@ register(
     kernel=_pad,
     gradient=_pad_gradient,
     export=_export_pad,
+    kind="move",
+    axes=lambda node: _padded_axes(node, 3),
+    settings=(2,),
 )
 
 
@@ -174,6 +188,7 @@ register(
     kernel=lambda dy, pads, axes=None, *, mode: padding.pad_gradient(dy, _runtime_pads(dy, pads, axes), mode),
     gradient=lambda b, node, dx: b.Pad(dx, node.inputs[1], None, node.input(2), **node.attrs),
     export=_export_pad_gradient,
+    axes=lambda node: _padded_axes(node, 2),
 )
 
 
@@ -207,6 +222,34 @@ def _pad_image_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return b.PadImageGradient(dy, **{name: node.attrs[name] for name in _IMAGE_ATTRIBUTES})
 
 
+def _padded_image_axes(node: Node) -> Axes:
+    """Its only move is between the two orders. The node's own `order` may name either, as pads that leave both the
+    second axis and the last alone fit both.
+    """
+    rank, count = node.output.rank, len(node.attrs["pads"]) // 2
+
+    def adapt(move: Move, inputs: list[Any], attrs: dict[str, Any]) -> None:
+        amounts = np.reshape(image_pads(rank, attrs["pads"], attrs["order"]), (2, rank))[:, move.perm]
+        attrs["order"] = "NHWC" if move.perm[-1] == rank - count - 1 else "NCHW"
+        attrs["pads"] = tuple(amounts[:, geometry.spatial_axes(rank, count, attrs["order"])].ravel().tolist())
+
+    return of_first_input(node, adapt)
+
+
+def zero_border(pad: Node | None) -> list[Any] | None:
+    """The amounts for every axis, if this node only adds a border of zeros."""
+    if pad is None or pad.op.name not in ("Pad", "PadImage") or pad.attrs["mode"] != "constant":
+        return None
+    x, fill = pad.operands[0], pad.input(2)
+    if not x.has_rank or pad.attrs.get("value") or (fill is not None and (fill.const is None or fill.const.any())):
+        return None
+    if pad.op.name == "Pad":
+        pads = known_pads(x, pad.operands[1], pad.input(3))
+    else:
+        pads = image_pads(x.rank, pad.attrs["pads"], pad.attrs["order"])
+    return pads if pads and all(isinstance(amount, int) and amount >= 0 for amount in pads) else None
+
+
 register(
     "PadImage",
     Schema(
@@ -219,6 +262,9 @@ register(
     kernel=_pad_image,
     expand=_expand_pad_image,
     gradient=_pad_image_gradient,
+    kind="move",
+    axes=_padded_image_axes,
+    batch=expanded,
 )
 
 register(
@@ -235,4 +281,6 @@ register(
     kernel=lambda dy, *, pads, mode, order: padding.pad_gradient(dy, image_pads(dy.ndim, pads, order), mode),
     expand=lambda b, dy, *, pads, mode, order: b.PadGradient(dy, *_as_pad_inputs(dy, pads, order), mode=mode),
     gradient=lambda b, node, dx: b.PadImage(dx, **node.attrs),
+    axes=_padded_image_axes,
+    batch=expanded,
 )

@@ -13,7 +13,8 @@ from opruntime.kernels import convolution, geometry, memory
 from opruntime.kernels.geometry import Window
 from opruntime.kernels.pool import parallel_for
 from opruntime.kernels.precision import accumulator, widened
-from opruntime.ops.common import cast, entries, int_vector, reshape, scalar, shape_of, size_of
+from opruntime.ops.batching import folded
+from opruntime.ops.common import cast, cells, entries, int_vector, reshape, scalar, shape_of, size_of
 from opruntime.ops.windows import graph_geometry
 from opruntime.ops.windows.convolution import layer
 
@@ -80,7 +81,15 @@ def _expand_col2im(b: Builder, x: Value, image_shape: Value, block_shape: Value,
     return b.Pad(y, [0, 0, *(-w.begin for w in windows), 0, 0, *(-w.end for w in windows)])
 
 
-register("Col2Im", infer=_infer_col2im, kernel=_col2im, expand=_expand_col2im, gradient=_col2im_gradient)
+register(
+    "Col2Im",
+    infer=_infer_col2im,
+    kernel=_col2im,
+    expand=_expand_col2im,
+    gradient=_col2im_gradient,
+    batch=folded(),
+    images=(),
+)
 
 
 # DeformConv
@@ -160,4 +169,10 @@ def _expand_deform_conv(
     return cast(b, y if bias is None else y + reshape(b, bias, filters, *[1] * rank), dtype)
 
 
-register("DeformConv", infer=_infer_deform_conv, expand=_expand_deform_conv)
+register(
+    "DeformConv",
+    infer=_infer_deform_conv,
+    expand=_expand_deform_conv,
+    images=(0, 2, 4),
+    flops=lambda node: 2 * cells(node.output) * cells(node.inputs[1], 1),
+)

@@ -7,6 +7,7 @@ from opruntime.ir.schema import NUMBERS, tensors
 from opruntime.kernels import geometry, unfolding
 from opruntime.kernels.geometry import Window
 from opruntime.kernels.precision import accumulator
+from opruntime.ops.batching import Batch, leading, shifted
 from opruntime.ops.common import INPUT_SHAPE, cast, int_vector, scalar, shape_of, size_of, type_from_shape
 from opruntime.ops.windows.graph_geometry import Amount, tap_cells
 
@@ -39,6 +40,8 @@ register(
     kernel=unfolding.unfold,
     gradient=lambda b, node, dy: b.UnfoldBackward(dy, shape_of(b, node.inputs[0]), **node.attrs),
     export=_export_unfold,
+    kind="move",
+    batch=lambda batch: leading(axis="dim")(batch) if batch.node.operands[0].rank else None,
 )
 
 
@@ -67,6 +70,12 @@ def _export_unfold_backward(b: Builder, dy: Value, input_shape: Value, *, dim: i
     return cast(b, b.ScatterElements(zeros, b.Expand(cells, merged), shares, axis=axis, reduction="add"), dy.dtype)
 
 
+def _batch_unfold_backward(batch: Batch) -> Any:
+    if not batch.only(0) or batch.node.operands[0].rank < 2:
+        return None
+    return batch.apply({1: batch.shape(batch.inputs[1])}, dim=shifted(batch.node.attrs["dim"]))
+
+
 register(
     "UnfoldBackward",
     Schema(
@@ -79,4 +88,5 @@ register(
     kernel=unfolding.unfold_backward,
     gradient=lambda b, node, dx: b.Unfold(dx, **node.attrs),
     export=_export_unfold_backward,
+    batch=_batch_unfold_backward,
 )

@@ -1,7 +1,7 @@
 """`to_order`: the same graph with its images in NCHW or NHWC.
 
 Transposes are lazy here. Each old value is held in whichever permutation its node computed, and another is made only
-when a node that cannot carry a layout asks for it. An old Transpose of an image just relabels what is held.
+when a node that is not layout-agnostic asks for it. An old Transpose of an image just relabels what is held.
 """
 
 import dataclasses
@@ -14,9 +14,18 @@ from opruntime.errors import Error
 from opruntime.ir import Graph, Node, TensorType, Type, Value
 from opruntime.ir.rewriting import copy_of, start_copy
 from opruntime.kernels.geometry import with_lengths
+from opruntime.ops.axes import Axes, Move, Permutation, moved, pick, without
 from opruntime.ops.common import int_vector, size_of
-from opruntime.passes.order.carriers import Carrier, Permutation, carrier_of, moved, pick, without
-from opruntime.passes.order.images import Layout, declared_layout, find_images, fits_padding, record, transposition
+from opruntime.passes.order.images import (
+    Layout,
+    declared_layout,
+    find_images,
+    fits_padding,
+    record,
+    shared_axes,
+    suggests_order,
+    transposition,
+)
 
 
 def to_order(graph: Graph, order: str) -> Graph:
@@ -142,18 +151,18 @@ class _Conversion:
         special = self._SPECIAL.get(node.op.name)
         if special and all(value.has_rank for value in (*node.operands, node.output)) and special(self, node):
             return
-        carrier = carrier_of(node)
-        perm = self._choose(node, carrier) if carrier else ()
-        if carrier is None or perm == tuple(range(carrier.rank)):
+        axes = shared_axes(node)
+        perm = self._choose(node, axes) if axes and axes.permutes else None
+        if axes is None or perm is None or perm == tuple(range(axes.rank)):
             self._emit(node, [x and self._get(x) for x in node.inputs], node.attrs, {})
             return
         inputs = [
-            x and (self._broadcast(x, perm) if position in carrier.inputs else self._get(x))
+            x and (self._broadcast(x, perm) if position in axes.inputs else self._get(x))
             for position, x in enumerate(node.inputs)
         ]
         attrs = dict(node.attrs)
-        carrier.adapt(self._b, inputs, attrs, perm)
-        self._emit(node, inputs, attrs, dict.fromkeys(carrier.outputs, without(perm, carrier.dropped)))
+        axes.adapt(Move(self._b, perm), inputs, attrs)
+        self._emit(node, inputs, attrs, dict.fromkeys(axes.outputs, without(perm, axes.dropped)))
 
     def _emit(
         self, node: Node, inputs: Sequence[Value | None], attrs: Mapping[str, Any], perms: dict[int, Permutation]
@@ -167,17 +176,17 @@ class _Conversion:
             return self._get(old, perm)
         return self._get(old) if all(size == 1 for size in old.dims) else self._transposed(self._get(old), perm)
 
-    def _choose(self, node: Node, carrier: Carrier) -> Permutation:
+    def _choose(self, node: Node, axes: Axes) -> Permutation:
         """The permutation in which a node computes: the target order, unless that costs a Transpose for nothing."""
-        identity = tuple(range(carrier.rank))
+        identity = tuple(range(axes.rank))
         if "order" in node.attrs:
             layout, found = declared_layout(node), self._images.get(node.output)
-            if node.op.name.startswith("PadImage") and found and fits_padding(node, found):
+            if suggests_order(node) and found and fits_padding(node, found):
                 layout = found
             return layout.permutation_to(self._order) if 3 <= layout.rank <= 5 else identity
-        operands = [x for x in map(node.input, carrier.inputs) if x and x.rank == carrier.rank]
+        operands = [x for x in map(node.input, axes.inputs) if x and x.rank == axes.rank]
         held = [self._held(x) for x in operands if not x.is_constant and x.name not in self._graph.defaults]
-        wanted = self._wanted(node.output) if node.output.rank == carrier.rank else None
+        wanted = self._wanted(node.output) if node.output.rank == axes.rank else None
         if wanted is not None and (not held or any(wanted in forms for forms in held)):
             return wanted
         return next(iter(held[0])) if held else identity

@@ -7,19 +7,10 @@ from dataclasses import dataclass, replace
 
 from opruntime.errors import Error
 from opruntime.ir import Graph, Metadata, Node, Value
+from opruntime.ops.axes import Axes, Permutation, axes_of, between_orders, image_inputs
 from opruntime.ops.windows.padding import image_pads
-from opruntime.passes.order.carriers import Permutation, carrier_of, image_inputs
 
 _RECORD = "opruntime.nhwc_images"
-
-# Operators that have a channel axis and no `order`, with the positions of their image inputs.
-_ALWAYS_NCHW = {
-    **dict.fromkeys(("DepthToSpace", "SpaceToDepth", "GridSample", "ConvInteger", "QLinearConv"), (0,)),
-    **dict.fromkeys(("RoiAlign", "MaxRoiPool"), (0,)),
-    "MaxUnpool": (0, 1),
-    "DeformConv": (0, 2, 4),
-    "Col2Im": (),
-}
 
 
 @dataclass(frozen=True)
@@ -45,10 +36,26 @@ class Layout:
         return next((option for option in options if perm[option.channel_axis] == self.channel_axis), None)
 
 
+def _has_order(node: Node) -> bool:
+    return "order" in node.attrs and not node.op.custom
+
+
+def suggests_order(node: Node) -> bool:
+    """Whether the node has an `order`, but like PadImage an axes mapping by which it may take either."""
+    return _has_order(node) and node.op.axes is not None
+
+
+def shared_axes(node: Node) -> Axes | None:
+    """How the node passes a layout from its inputs to its outputs, if it does."""
+    if node.op.axes is None and _has_order(node) and all(x.has_rank for x in (*node.operands, *node.outputs)):
+        return between_orders(node)
+    return axes_of(node)
+
+
 def declared_layout(node: Node) -> Layout:
     """The layout that an operator with an `order` attribute reads."""
     rank = node.operands[0].rank
-    is_padding = node.op.name.startswith("PadImage")
+    is_padding = suggests_order(node)
     spatial_rank = len(node.attrs["pads"]) // 2 if is_padding else len(node.attrs.get("kernel_shape") or ())
     return Layout(rank, node.attrs["order"], batched=not spatial_rank or rank != spatial_rank + 1)
 
@@ -92,18 +99,16 @@ def find_images(graph: Graph) -> dict[Value, Layout]:
 
 def _certain(graph: Graph) -> Iterator[tuple[Value, Layout]]:
     for node in graph.nodes:
-        if node.op.domain not in ("", "opruntime"):
-            continue
-        if "order" in node.attrs:
+        if _has_order(node):
             if not node.operands[0].has_rank and not all(value.has_rank for value in _fed_tensors(graph)):
                 raise node.error("to_order needs to know its input's rank; declare the shapes of the graph's inputs")
-            if node.operands[0].has_rank and not node.op.name.startswith("PadImage"):
-                carrier = carrier_of(node)
-                outputs = [node.outputs[position] for position in carrier.outputs] if carrier else []
+            if node.operands[0].has_rank and not suggests_order(node):
+                axes = shared_axes(node)
+                outputs = [node.outputs[position] for position in axes.outputs] if axes else []
                 values = [*(node.inputs[position] for position in image_inputs(node)), *outputs]
                 yield from ((value, declared_layout(node)) for value in values if value and value.has_rank)
-        elif node.op.name in _ALWAYS_NCHW:
-            values = [*map(node.input, _ALWAYS_NCHW[node.op.name]), node.output]
+        elif node.op.images is not None:
+            values = [*map(node.input, node.op.images), node.output]
             yield from ((value, Layout(value.rank, "NCHW")) for value in values if value and value.has_rank)
 
 
@@ -117,9 +122,9 @@ def _likely(graph: Graph) -> Iterator[tuple[Value, Layout]]:
         if not (node.operands and node.operands[0].has_rank and node.output.has_rank):
             continue
         x, y = node.operands[0], node.output
-        if node.op.name in ("PadImage", "PadImageGradient"):
+        if suggests_order(node):
             yield x, declared_layout(node)
-        elif node.op.name in ("Resize", "ResizeGradient") and x.rank >= 3:
+        elif x.rank >= 3 and (axes := axes_of(node)) and axes.resamples:
             keeps_second, keeps_last = x.dims[1] == y.dims[1], x.dims[-1] == y.dims[-1]
             if keeps_second != keeps_last:
                 yield x, Layout(x.rank, "NCHW" if keeps_second else "NHWC")
@@ -140,10 +145,8 @@ def _links(graph: Graph) -> dict[Value, list[tuple[Value, Permutation | None]]]:
             perm = transposition(node)
             links[node.operands[0]].append((node.output, perm))
             links[node.output].append((node.operands[0], tuple(map(perm.index, range(len(perm))))))
-        elif carrier := carrier_of(node):
-            join([*(node.outputs[i] for i in carrier.outputs), *map(node.input, carrier.inputs)], carrier.rank)
-        elif node.op.name in ("Resize", "ResizeGradient") and node.output.has_rank:
-            join([node.output, node.inputs[0]], node.output.rank)
+        elif axes := shared_axes(node):
+            join([*(node.outputs[i] for i in axes.outputs), *map(node.input, axes.inputs)], axes.rank)
     for value, gradient in _gradients(graph):
         join([value, gradient], value.rank)
     return links
