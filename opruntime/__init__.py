@@ -7,7 +7,7 @@ from opruntime import limits, ops, providers
 from opruntime.errors import Error
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getattr__`
-    from opruntime.autodiff import grad, jvp
+    from opruntime.autodiff import grad, jvp, vmap
     from opruntime.formats import load, save, to_onnx
     from opruntime.ir import Builder, Graph, Value
     from opruntime.ops.custom import custom_operator
@@ -38,6 +38,7 @@ _HOMES = {
     "save": "opruntime.formats",
     "to_onnx": "opruntime.formats",
     "to_order": "opruntime.passes.order",
+    "vmap": "opruntime.autodiff",
 }
 _SUBMODULES = ("backend", "caffe2")
 
@@ -60,6 +61,7 @@ __all__ = [
     "save",
     "to_onnx",
     "to_order",
+    "vmap",
 ]
 
 

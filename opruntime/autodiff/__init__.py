@@ -1,5 +1,6 @@
 """Derivatives, from graph to graph."""
 
+from opruntime.autodiff.batching import vmap
 from opruntime.autodiff.directional import grad, jvp
 
-__all__ = ["grad", "jvp"]
+__all__ = ["grad", "jvp", "vmap"]
