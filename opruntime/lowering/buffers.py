@@ -28,10 +28,13 @@ class Constants:
         if array.size == 1:
             key = array.dtype, array.ndim, array.tobytes()
             if key not in self._numbers:
-                self._numbers[key] = _copied(array)
+                buffer, shape = Buffer(array.dtype, 1, array.copy(), is_constant=True), array.shape
+                self._numbers[key] = View(buffer, 0, shape, (0,) * len(shape))
             return self._numbers[key]
         if array.nbytes <= _LARGEST_COPIED or not array.flags.aligned:
-            return _copied(array)
+            copy = memory.permanent(array.nbytes).view(array.dtype).reshape(array.shape)
+            copy[...] = array
+            return View.dense(Buffer(array.dtype, array.size, copy, is_constant=True), array.shape)
         buffer = Buffer(array.dtype, array.size, array, is_constant=True)
         return View(buffer, 0, (), ()).restride(array.shape, [stride // array.itemsize for stride in array.strides])
 
@@ -40,9 +43,3 @@ class Constants:
         if not any(parts_of((sizes, recipe), Size)):
             return self.constant(np.ascontiguousarray(recipe.make(), dtype).reshape(dims.evaluate_all(sizes, {})))
         return View.dense(Buffer(dtype, dims.product(sizes), recipe=recipe), sizes)
-
-
-def _copied(array: np.ndarray) -> View:
-    copy = memory.permanent(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return View.dense(Buffer(array.dtype, array.size, copy, is_constant=True), array.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,11 +51,11 @@ class Expression:
             if part.op == "load":
                 new[part] = replacement(part.payload)
             else:
-                new[part] = Expression(part.op, part.dtype, tuple([new[x] for x in part.arguments]), part.payload)
+                new[part] = Expression(part.op, part.dtype, tuple(map(new.__getitem__, part.arguments)), part.payload)
         return new[self]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Pending:
     """A tensor that has not been computed yet. Every load in its expression has these dims."""
 
@@ -98,23 +99,25 @@ def write_fusion(
     """The fusion for these stores, and its arguments. `axes` says whose strides each of the kernel's axes takes."""
     views: dict[View, int] = {}
     sizes: dict[Dim, int] = {}
-    instructions: dict[Instruction, int] = {}
+    instructions: dict[tuple[Any, ...], int] = {}
     numbers: dict[Expression, int] = {}
-    tables: dict[str, dict[Any, int]] = {"load": views, "size": sizes}
-    for expression in in_order(stores.values()):
-        table = tables.get(expression.op)
-        index = 0 if table is None else table.setdefault(expression.payload, len(table))
-        instruction = Instruction(
-            expression.op, expression.dtype, tuple([numbers[x] for x in expression.arguments]), index
-        )
-        numbers[expression] = instructions.setdefault(instruction, len(instructions))
+    for part in in_order(stores.values()):
+        table: Any = views if part.op == "load" else sizes if part.op == "size" else None
+        index = 0 if table is None else table.setdefault(part.payload, len(table))
+        key = part.op, part.dtype, tuple(map(numbers.__getitem__, part.arguments)), index
+        numbers[part] = instructions.setdefault(key, len(instructions))
     written = [
         Instruction("store", view.dtype, (numbers[expression],), views.setdefault(view, len(views)))
         for view, expression in stores.items()
     ]
-    operands, bound = [], [view.along(axes) for view in views]
-    for view in bound:
-        *outer, inner = view.strides
-        along_vector: Access = "fixed" if inner == 0 else "dense" if inner == 1 else "strided"
-        operands.append(Operand(view.dtype, along_vector, tuple(stride != 0 for stride in outer)))
-    return Fusion(tuple(operands), (*instructions, *written)), FusionArguments(operands=bound, sizes=list(sizes))
+    bound = [view.along(axes) for view in views]
+    operands = tuple([_operand(view.dtype, view.strides) for view in bound])
+    fusion = Fusion(operands, (*map(Instruction._make, instructions), *written))
+    return fusion, FusionArguments(operands=bound, sizes=list(sizes))
+
+
+@functools.lru_cache(maxsize=256)
+def _operand(dtype: np.dtype, strides: tuple[Dim, ...]) -> Operand:
+    *outer, inner = strides
+    along_vector: Access = "fixed" if inner == 0 else "dense" if inner == 1 else "strided"
+    return Operand(dtype, along_vector, tuple(stride != 0 for stride in outer))

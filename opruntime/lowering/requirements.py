@@ -27,6 +27,8 @@ def require_same(assumptions: Assumptions, a: Sequence[Dim], b: Sequence[Dim]) -
 def broadcast(assumptions: Assumptions, view: View, sizes: Sequence[Dim]) -> View:
     if view.dims == sizes:
         return view
+    if not view.dims:
+        return View(view.buffer, view.offset, tuple(sizes), (0,) * len(sizes), view.read_as)
     extra = len(sizes) - view.rank
     require(extra >= 0, MISFIT)
     strides: list[Dim] = [0] * extra

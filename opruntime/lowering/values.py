@@ -29,8 +29,9 @@ class Values:
         self.inputs: dict[Value, View] = {}
         self.users: dict[Value, list[Node]] = collections.defaultdict(list)
         for node in nodes:
-            for value in dict.fromkeys(node.operands):
-                self.users[value].append(node)
+            for value in dict.fromkeys(node.inputs):
+                if value is not None:
+                    self.users[value].append(node)
         self.makers: dict[Value, list[Node]] = {}
         """For each value made so far, the nodes whose work went into it."""
         self._tensors: dict[Value, View | Pending] = {}
@@ -43,8 +44,8 @@ class Values:
         """Where the value is in memory, computing it first if it is pending."""
         tensor = self._tensors.get(value)
         if tensor is None:
-            if value.const is not None:
-                tensor = self._constants.constant(value.const)
+            if (array := value.const) is not None:
+                tensor = self._constants.constant(array)
             else:
                 tensor = self.inputs[value] = allocate(value.dtype, value.dims, self._input_orders.get(value))
         elif isinstance(tensor, Pending):

@@ -25,7 +25,7 @@ def loops_launch(machine: Machine, draft: FusedDraft) -> Launch:
     sizes, owner = (reduced_sizes, reduced) if reduced and across_lanes else (kept_sizes, kept)
     length, vector_axis = (sizes.pop(), owner.pop()) if owner else (1, None)
     fusion, bound = write_fusion(draft.stores, [*kept, *reduced, vector_axis])
-    lanes = min(machine.lanes(instruction.dtype) for instruction in fusion.instructions)
+    lanes = min(map(machine.lanes, {instruction.dtype for instruction in fusion.instructions}))
     if not across_lanes and isinstance(length, int):
         # Several vectors side by side make independent sums, and read longer pieces of each row.
         lanes *= 4 if length >= 16 * lanes else 2 if length >= 4 * lanes else 1
