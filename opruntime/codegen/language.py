@@ -19,9 +19,10 @@ from typing import Any
 import numpy as np
 
 from opruntime.codegen.machine import Machine
+from opruntime.ir.types import HALVES
 
 BOOL, U8, I32, I64, F32, F64 = map(np.dtype, (np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64))
-F16 = np.dtype(np.float16)
+F16, BF16 = HALVES
 _PAGE = 4096  # the smallest that any system protects
 
 
@@ -91,6 +92,8 @@ class Expr:
     def to(self, dtype: np.dtype) -> Expr:
         """Convert as C does."""
         source, grows = self.dtype, dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
+        if source != dtype and BF16 in (source, dtype):
+            return self._from_bfloat16().to(dtype) if source == BF16 else self.to(F32)._to_bfloat16()
         if dtype == BOOL and source != BOOL:
             return self.differs(0)
         if type_text(source) == type_text(dtype):
@@ -108,6 +111,15 @@ class Expr:
         result = self.k.compute(f"{opcode} {self.typed} to {type_text(dtype, self.lanes)}", dtype, self.lanes)
         # A float out of the integer's range gives some number, rather than poisoning all that follows.
         return self.k.compute(f"freeze {result.typed}", dtype, self.lanes) if opcode.startswith("fpto") else result
+
+    def _from_bfloat16(self) -> Expr:
+        """A bfloat16 is held as its bits, which are the upper half of a float32's."""
+        return (self.reinterpret(np.dtype(np.uint16)).to(I32) << 16).reinterpret(F32)
+
+    def _to_bfloat16(self) -> Expr:
+        bits = self.reinterpret(I32)
+        nearest = self.k.select(self.differs(self), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))  # ties to even
+        return (nearest >> 16).to(np.dtype(np.uint16)).reinterpret(BF16)
 
     def reinterpret(self, dtype: np.dtype) -> Expr:
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize

@@ -13,12 +13,11 @@ from opruntime.ir import Node, Operator, TensorType, Value
 from opruntime.ir.assumptions import Assumptions
 from opruntime.ir.dims import Dim
 from opruntime.ir.registry import built_in
-from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
+from opruntime.ir.types import BOOL, FLOAT32, FLOAT64, HALVES
 
-FLOAT16 = np.dtype(np.float16)
 FLOATS: frozenset[np.dtype] = frozenset({FLOAT32, FLOAT64})
 NUMBERS: frozenset[np.dtype] = FLOATS | {np.dtype(name) for name in ("int8", "uint8", "int16", "int32", "int64")}
-ELEMENTS: frozenset[np.dtype] = NUMBERS | {BOOL, FLOAT16}
+ELEMENTS: frozenset[np.dtype] = NUMBERS | {BOOL, *HALVES}
 _MOST_AXES = 12
 _WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "dilations", "pads")
 _LONGEST_WINDOW = 1 << 16  # kernels list every cell that a window spans, those in the padding too

@@ -65,7 +65,7 @@ class WordsOfOnes(Recipe):
         )
 
 
-def _instruction(machine: Machine) -> Instruction:
+def dot_instruction(machine: Machine) -> Instruction:
     if not machine.is_x86:
         return "sdot" if "dotprod" in machine.features else "portable"
     return "vpdpbusd" if ("avx512vnni" if machine.has_avx512 else "avxvnni") in machine.features else "vpmaddwd"
@@ -73,7 +73,7 @@ def _instruction(machine: Machine) -> Instruction:
 
 @functools.cache
 def choose_integer_tile(machine: Machine, columns: int) -> IntegerTile:
-    instruction, lanes = _instruction(machine), machine.lanes(I32)
+    instruction, lanes = dot_instruction(machine), machine.lanes(I32)
     shape = choose_tile(machine, I32, columns)
     # A pair's product waits in a register of its own before it is added. A narrower tile leaves one free.
     if _OPERAND_DTYPES[instruction][0] == I16 and (shape.rows + 1) * shape.vectors + 2 > machine.registers:

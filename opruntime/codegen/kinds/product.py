@@ -8,8 +8,8 @@ kernel's positions and k runs over channels. In its weight gradient the rows are
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from opruntime.kernels.geometry import Window
 _TILES_IN_BLOCK = 8  # enough rows to pay for bringing a panel in from the last-level cache
 _MOST_TILES_IN_BLOCK = 40
 _MOST_TAPS_IN_CHUNK = 64
+_ROWS_WORTH_WIDENING = 48  # with fewer, the tile converts a 16-bit b as it reads it
 _SHORT_DEPTH = 1024  # beyond this many products for each sum, waiting for the output's lines no longer shows
 
 
@@ -51,6 +52,8 @@ class ProductArguments(FusedArguments[S, P]):
     windows: Sequence[Window]
     zeros: P
     border: BorderArguments[S, P] | None = None
+    wide_tile: S | None = None
+    """Where b has 16 bits: the tile for a chunk that has been converted."""
 
 
 class ProductCut(Cut[S, P]):
@@ -68,10 +71,31 @@ class ProductCut(Cut[S, P]):
     tap_chunk: S
     depth_chunk: S
     table_offset: S
+    floats_offset: S
+    """Where in scratch each chunk of a narrow b is written as floats, or 0 if the tile is to read b as it is."""
     sums_step: S
     prefetch_tiles: S
     prefetch_step: S
     prefetch_results: S
+
+
+class Chunk(NamedTuple):
+    """The part of one of b's panels that a block of rows is multiplied by next."""
+
+    batch_coordinates: Sequence[Expr]
+    panel: Expr
+    tap: Expr
+    tap_count: Expr
+    start: Expr
+    length: Expr
+    is_last: Expr
+    first_row: Expr
+    panels: tuple[Expr, Expr]
+    """The task's own."""
+
+
+Multiplier: TypeAlias = Callable[[Expr, Pointer, Expr, Pointer], None]
+"""(count of rows, their sums, the address of what those start from or 0, the table of the rows) -> one tile's work."""
 
 
 class Product(Kernel):
@@ -106,12 +130,10 @@ class Product(Kernel):
         first_panel, last_panel = k.share(cut.panels, cut.group, k.select(rows_major, minor, major))
         batch_coordinates = k.unravel(batch, args.batch_shape[: self.batch_rank])
         a = args.a.of(tile.dtype) + k.dot(batch_coordinates, args.a_batch[: self.batch_rank])
-        b = args.b.of(tile.dtype) + k.dot(batch_coordinates, args.b_batch[: self.batch_rank])
         evaluator = Evaluator(k, self.epilogue, tile.lanes)
         results = evaluator.rows(batch_coordinates)
         table, all_sums = (k.scratch + cut.table_offset).of(I64), k.scratch.of(tile.dtype)
-        taps, depth, a_step = cut.taps, args.depth, args.a_step * tile.dtype.itemsize
-        panel_size, first_tile = taps * depth * tile.width, first_row // tile.rows % cut.prefetch_tiles
+        taps, depth, panels = cut.taps, args.depth, (first_panel, last_panel)
 
         with k.loop(0, taps, cut.tap_chunk) as tap:
             tap_count = k.at_most(taps - tap, cut.tap_chunk)
@@ -120,29 +142,51 @@ class Product(Kernel):
                 length = k.at_most(depth - start, cut.depth_chunk)
                 is_first = (tap | start).equals(0)
                 is_last = (tap + tap_count).equals(taps) & (start + length).equals(depth)
-                chunk = b + (panel * panel_size + (tap * depth + start) * tile.b_step)
-                # Each tile prefetches its share of the chunk of b that follows: the next panel's or, after the group's
-                # last panel, the next chunk of its first, or else the start of the next group.
-                after = k.select(is_last, 0, (first_panel - panel) * panel_size) + tap_count * length * tile.width
-                following = chunk + k.select(panel + 1 < last_panel, panel_size, after)
-                ahead_span = tap_count * length * cut.prefetch_step
-                ahead = k.variable(following.address + first_tile * ahead_span)
+                chunk = Chunk(batch_coordinates, panel, tap, tap_count, start, length, is_last, first_row, panels)
+                multiply = self._multiplier(k, chunk)
                 with k.loop(first_row, last_row, tile.rows) as row:
                     count = k.at_most(last_row - row, tile.rows)
                     sums = all_sums + ((panel - first_panel) * cut.block + row - first_row) * cut.sums_step
                     with k.when(cut.prefetch_results.differs(0)):
                         self._prefetch(k, evaluator, results, row, count, panel * tile.width)
-                    k.call(
-                        args.tile,
-                        *(count, sums, k.select(is_first, 0, sums.address)),  # the sums, and what they start from
-                        *(table + (row - first_row), cut.block, tap_count, start * a_step, a_step, length),  # a
-                        *(chunk, ahead.value, cut.prefetch_step),  # b, and what to prefetch
-                    )
-                    ahead.value += ahead_span
+                    multiply(count, sums, k.select(is_first, 0, sums.address), table + (row - first_row))
                     with k.when(is_last):
                         if self.border_rank:
                             self._mend_border(k, sums, batch, row, count, panel * tile.width)
                         self._finish(k, evaluator, results, sums, row, count, panel * tile.width)
+
+    def _multiplier(self, k: Task, chunk: Chunk) -> Multiplier:
+        args, cut, tile = k.arguments(ProductArguments), k.cut(ProductCut), self.tile
+        panel, (first_panel, last_panel), panel_size = chunk.panel, chunk.panels, cut.taps * args.depth * tile.width
+        b = args.b.of(tile.b_dtype) + k.dot(chunk.batch_coordinates, args.b_batch[: self.batch_rank])
+        b += panel * panel_size + (chunk.tap * args.depth + chunk.start) * tile.b_step
+        # What follows is the next panel's chunk or, after the group's last panel, the next chunk of its first, or else
+        # the start of the next group.
+        size = chunk.tap_count * chunk.length * tile.width
+        after = k.select(chunk.is_last, 0, (first_panel - panel) * panel_size) + size
+        following = b + k.select(panel + 1 < last_panel, panel_size, after)
+        if tile.b_dtype == tile.dtype:
+            return self._caller(k, chunk, args.tile, b, following)
+        widens, floats = cut.floats_offset > 0, (k.scratch + cut.floats_offset).of(tile.dtype)
+        with k.when(widens), k.loop(0, size, tile.width) as row:
+            for offset in range(0, tile.width, tile.lanes):
+                (floats + (row + offset)).store((b + (row + offset)).load(tile.lanes))
+        return self._caller(
+            k, chunk, k.select(widens, args.wide_tile, args.tile), k.select(widens, floats, b), following
+        )
+
+    def _caller(self, k: Task, chunk: Chunk, tile: Expr, b: Pointer, following: Pointer) -> Multiplier:
+        """Each call of the tile prefetches its share of the chunk of b that follows."""
+        cut, a_step = k.cut(ProductCut), k.arguments(ProductArguments).a_step * self.tile.dtype.itemsize
+        span = chunk.tap_count * chunk.length * cut.prefetch_step
+        ahead = k.variable(following.address + chunk.first_row // self.tile.rows % cut.prefetch_tiles * span)
+
+        def multiply(count: Expr, sums: Pointer, initial: Expr, table: Pointer) -> None:
+            a = table, cut.block, chunk.tap_count, chunk.start * a_step, a_step, chunk.length
+            k.call(tile, count, sums, initial, *a, b, ahead.value, cut.prefetch_step)
+            ahead.value += span
+
+        return multiply
 
     def _list_rows(self, k: Task, table: Pointer, a: Pointer, first: Expr, last: Expr, low: Expr, high: Expr) -> None:
         """table[tap, row] = the address of that row's k axis, listed a vector at a time along the last row axis."""
@@ -246,11 +290,23 @@ class ProductSchedule(RowwiseSchedule):
         # Where every k is another line of a, those lines must stay in the first level.
         return min(most, 256) if self.a_step * item >= CACHE_LINE else most
 
+    def _writes_floats(self, block: int) -> bool:
+        return self.tile.b_dtype != self.tile.dtype and min(block, self.rows) >= _ROWS_WORTH_WIDENING
+
+    def _depth_unit(self) -> int:
+        """What a chunk's start is a multiple of."""
+        return 1
+
+    def _b_row_bytes(self) -> int:
+        """From one k to the next in a panel."""
+        return self.tile.width * self.tile.b_dtype.itemsize
+
     def _cut(self, machine: Machine, batch: int, rows: int, block: int, group: int) -> ProductCut[int, np.ndarray]:
         """Tasks of `block` rows by `group` panels, with the depth in chunks that stay in the second-level cache."""
         tile, item = self.tile, self.tile.dtype.itemsize
         taps, depth, columns, most = self.taps, self.depth, self.columns, self._longest_chunk(machine)
-        depth_chunk = ceil_divide(depth, ceil_divide(depth, most))
+        unit = self._depth_unit()
+        depth_chunk = min(depth, ceil_divide(depth, ceil_divide(depth, most) * unit) * unit)
         tap_chunk = ceil_divide(taps, ceil_divide(taps, min(max(most // depth, 1), _MOST_TAPS_IN_CHUNK)))
         one_chunk = tap_chunk == taps and depth_chunk == depth
         blocks, panels = ceil_divide(rows, block), ceil_divide(columns, tile.width)
@@ -260,9 +316,14 @@ class ProductSchedule(RowwiseSchedule):
             rows if one_chunk and group == 1 and not rows_major else min(block, rows), tile.rows
         )
         sums_bytes = (tile.rows if one_chunk else group * block) * tile.width * item
+        scratch, floats_offset = sums_bytes + tap_chunk * block * 8, 0
+        if self._writes_floats(block):
+            floats_offset = ceil_divide(scratch, CACHE_LINE) * CACHE_LINE
+            scratch = floats_offset + tap_chunk * depth_chunk * tile.width * item
         return ProductCut(
             tasks=batch * blocks * groups,
-            scratch=sums_bytes + tap_chunk * block * 8,
+            scratch=scratch,
+            floats_offset=floats_offset,
             batches=1,
             table_offset=sums_bytes,
             sums_step=0 if one_chunk else tile.width,
@@ -277,6 +338,6 @@ class ProductSchedule(RowwiseSchedule):
             tap_chunk=tap_chunk,
             depth_chunk=depth_chunk,
             prefetch_tiles=prefetch_tiles,
-            prefetch_step=min(CACHE_LINE, ceil_divide(tile.width * item, prefetch_tiles)),
+            prefetch_step=min(CACHE_LINE, ceil_divide(self._b_row_bytes(), prefetch_tiles)),
             prefetch_results=int(one_chunk and taps * depth <= _SHORT_DEPTH),
         )

@@ -32,6 +32,10 @@ class Tile(Struct, Routine):
         return self.vectors * self.lanes
 
     @property
+    def b_dtype(self) -> np.dtype:
+        return self.dtype
+
+    @property
     def b_step(self) -> int:
         """The elements of `b` from one k to the next."""
         return self.width
@@ -60,7 +64,8 @@ class Tile(Struct, Routine):
             starts = [k.at((k.at(table_at, I64) + tap * table_step)[row], U8) for row in range(rows)]
             along = k.variable(a_offset)
             with k.loop(0, depth):
-                b = [(k.at(b_place.value, self.dtype) + v * self.lanes).load(self.lanes) for v in range(self.vectors)]
+                packed = k.at(b_place.value, self.b_dtype)
+                b = [(packed + v * self.lanes).load(self.lanes).to(self.dtype) for v in range(self.vectors)]
                 # Weights stream from memory, so the next panel is fetched while this one is being multiplied.
                 k.at(ahead.value, U8).prefetch(level=2)
                 for row, start in enumerate(starts):
@@ -69,12 +74,26 @@ class Tile(Struct, Routine):
                         sums[row, vector].value = self.multiply_add(a, b[vector], sums[row, vector].value)
                 along.value += a_step
                 ahead.value += ahead_step
-                b_place.value += self.width * self.dtype.itemsize
+                b_place.value += self.width * self.b_dtype.itemsize
         for total, offset in zip(sums.values(), offsets):
             (k.at(sums_at, self.dtype) + offset).store(total.value)
 
     def multiply_add(self, a: Expr, b: Expr, total: Expr) -> Expr:
         return a.k.fma(a, b, total)
+
+
+class HalfTile(Tile):
+    """Its `b` stays in float16 or bfloat16, which halves what a product of few rows waits for."""
+
+    stored: np.dtype
+
+    @property
+    def b_dtype(self) -> np.dtype:
+        return self.stored
+
+    @property
+    def wide(self) -> Tile:
+        return Tile(self.dtype, self.rows, self.vectors, self.lanes)
 
 
 @functools.cache

@@ -8,13 +8,14 @@ import numpy as np
 
 from opruntime.codegen.fusion import FLOAT32_FUNCTIONS
 from opruntime.ir import Node, Value, dims, shapes
-from opruntime.ir.types import BOOL, FLOAT32, FLOAT64
+from opruntime.ir.types import BFLOAT16, BOOL, FLOAT32, FLOAT64, HALVES
 from opruntime.lowering.context import Lowering
 from opruntime.lowering.expressions import Expression, Pending, apply, load, scalar
-from opruntime.lowering.registry import ELEMENTS, FLOAT16, FLOATS, NUMBERS, lowers, unless
+from opruntime.lowering.registry import ELEMENTS, FLOATS, NUMBERS, lowers, unless
 from opruntime.lowering.requirements import MISFIT
 from opruntime.lowering.views import View
 
+_COMPARABLE = ELEMENTS - {BFLOAT16}  # which generated code only moves and casts
 _LONG_REDUCTION = 1 << 14  # elements from which a reduction to one number is shared among threads
 
 
@@ -41,9 +42,9 @@ for _op in FLOAT32_FUNCTIONS:
 for _name in ("And", "Or", "Xor", "Not"):
     _elementwise(_name, frozenset({BOOL}), _name.lower())
 for _name, _op in {"Equal": "equal", "Less": "less", "LessOrEqual": "less_or_equal", "Where": "where"}.items():
-    _elementwise(_name, ELEMENTS, _op)
-_elementwise("Greater", ELEMENTS, lambda a, b: apply("less", b, a))
-_elementwise("GreaterOrEqual", ELEMENTS, lambda a, b: apply("less_or_equal", b, a))
+    _elementwise(_name, _COMPARABLE, _op)
+_elementwise("Greater", _COMPARABLE, lambda a, b: apply("less", b, a))
+_elementwise("GreaterOrEqual", _COMPARABLE, lambda a, b: apply("less_or_equal", b, a))
 _elementwise("IsNaN", FLOATS | {BOOL}, lambda x: apply("differ", x, x))
 _elementwise("Sign", FLOATS, "sign")
 _elementwise("Max", NUMBERS, _across("maximum"))
@@ -53,11 +54,11 @@ _elementwise("Relu", NUMBERS, lambda x: apply("at_least", x, scalar(0, x.dtype))
 
 
 def _rounds_once(node: Node) -> bool:
-    """Generated code reaches float16 by way of float32."""
-    return (node.operands[0].dtype, node.output.dtype) != (FLOAT64, FLOAT16)
+    """Generated code reaches the 16-bit floats by way of float32."""
+    return node.operands[0].dtype != FLOAT64 or node.output.dtype not in HALVES
 
 
-@lowers("Cast", dtypes=ELEMENTS, refuses=unless(_rounds_once, "a cast from float64 to float16"), kind="elementwise")
+@lowers("Cast", dtypes=ELEMENTS, refuses=unless(_rounds_once, "a cast from float64 to 16 bits"), kind="elementwise")
 def _cast(r: Lowering, node: Node) -> Pending:
     return Pending(r.expression(node.operands[0], node.output.dims).cast(node.output.dtype), node.output.dims)
 

@@ -1,0 +1,1 @@
+"""Products and gathers on matrices that are quantised in blocks, all reading one packed copy. See `matrix`."""
