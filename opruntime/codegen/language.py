@@ -413,9 +413,11 @@ class Function:
         self._lines = lines
 
     @contextlib.contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
+    def when(self, condition: Expr, rarely: bool = False) -> Iterator[None]:
+        """With `rarely`, the body's loops do not compete for registers with the code around them."""
         body, after = self._labels(2)
-        self.write(f"br {condition.typed}, label %{body}, label %{after}\n{body}:")
+        odds = ', !prof !{!"branch_weights", i32 1, i32 1000000000}' if rarely else ""
+        self.write(f"br {condition.typed}, label %{body}, label %{after}{odds}\n{body}:")
         yield
         self.write(f"br label %{after}\n{after}:")
 

@@ -214,7 +214,7 @@ class Product(Kernel):
         border, lanes, width = k.arguments(ProductArguments).border, self.tile.lanes, self.tile.width
         assert border is not None
         first_row = functools.reduce(operator.add, ((sums + at).load(lanes) for at in range(0, width, lanes)))
-        with k.when(is_not_finite(first_row)), k.loop(0, count) as row:
+        with k.when(is_not_finite(first_row), rarely=True), k.loop(0, count) as row:
             pixel = k.unravel(first + row, [0, *(window.count for window in border.windows[: self.border_rank])])
             columns = k.at_most(border.outputs - column, width)
             redo_border(k, border, pixel, group * border.outputs + column, columns, sums + row * width)

@@ -78,7 +78,8 @@ class Stencil(Kernel):
                     for i, total in enumerate(self._windows(k, entries, channel, mask)):
                         (totals + i * lanes).store(total)
                     if self.mends_border and args.border:
-                        with k.when(is_not_finite(totals.load(lanes))), k.loop(0, k.at_most(last - pixel, PIXELS)) as j:
+                        is_spoiled = is_not_finite(totals.load(lanes))
+                        with k.when(is_spoiled, rarely=True), k.loop(0, k.at_most(last - pixel, PIXELS)) as j:
                             channels = k.at_most(args.channels - channel, lanes)
                             redo_border(k, args.border, [*position, pixel + j], channel, channels, totals + j * lanes)
                     with k.loop(0, k.at_most(last - pixel, PIXELS)) as j:
