@@ -7,7 +7,7 @@ from opruntime import limits, ops, providers
 from opruntime.errors import Error
 
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getattr__`
-    from opruntime.autodiff import grad, jvp, vmap
+    from opruntime.autodiff import grad, hessian, jacobian, jvp, vmap
     from opruntime.formats import load, save, to_onnx
     from opruntime.ir import Builder, Graph, Value
     from opruntime.ops.custom import custom_operator
@@ -33,6 +33,8 @@ _HOMES = {
     "custom_operator": "opruntime.ops.custom",
     "cut": "opruntime.passes.editing",
     "grad": "opruntime.autodiff",
+    "hessian": "opruntime.autodiff",
+    "jacobian": "opruntime.autodiff",
     "jvp": "opruntime.autodiff",
     "load": "opruntime.formats",
     "save": "opruntime.formats",
@@ -55,6 +57,8 @@ __all__ = [
     "custom_operator",
     "cut",
     "grad",
+    "hessian",
+    "jacobian",
     "jvp",
     "limits",
     "load",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,37 +20,63 @@ if TYPE_CHECKING:
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The ONNX model to write.")]
 
 
+class Kind(enum.StrEnum):
+    grad = "grad"
+    jvp = "jvp"
+    jacobian = "jacobian"
+    hessian = "hessian"
+
+
 def grad(
     model: options.Model,
+    output: Output,
     of: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(
             "--of",
             metavar="NAME[=SEED]",
             help="The value to differentiate, seeded with ones or by a new input SEED. Repeatable.",
         ),
-    ],
+    ] = None,
     wrt: Annotated[
-        list[str], typer.Option("--wrt", metavar="NAME", help="An input, weight or intermediate value. Repeatable.")
-    ],
-    output: Output,
+        list[str] | None,
+        typer.Option(
+            "--wrt",
+            metavar="NAME[=TANGENT]",
+            help="An input, weight or intermediate value; for jvp, with its tangent's new input. Repeatable.",
+        ),
+    ] = None,
+    kind: Annotated[Kind, typer.Option("--kind", help="Which derivative to write.")] = Kind.grad,
+    vmap: Annotated[
+        list[str] | None,
+        typer.Option("--vmap", metavar="INPUT", help="Then map over a new first axis of this input. Repeatable."),
+    ] = None,
     opset: options.Opset = None,
     shapes: options.Shapes = None,
     init: options.Init = None,
 ) -> None:
-    """Write a model's gradient graph as standard ONNX."""
+    """Write a model's gradients, JVP, Jacobian or Hessian as standard ONNX, for one example or mapped over many."""
+    only_maps = vmap and not of and not wrt and kind is Kind.grad
+    if not only_maps and not (of and wrt):
+        raise typer.BadParameter("give both --of and --wrt, or --vmap alone")
     options.check_output(output, model, init)
     graph = options.load_graph(model, init, shapes)
     with terminal.working("Differentiating"):
-        backward = opruntime.grad(graph, of=_targets(graph, of), wrt=wrt)
-    _save(backward, output, opset)
+        if of and wrt:
+            targets, sources = _names(graph, "--of", of, kind, Kind.grad), _names(graph, "--wrt", wrt, kind, Kind.jvp)
+            graph = getattr(opruntime, kind)(graph, of=targets, wrt=sources)
+        if vmap:
+            graph = opruntime.vmap(graph, vmap)
+    _save(graph, output, opset)
 
 
-def _targets(graph: Graph, of: Sequence[str]) -> list[str] | dict[str, str]:
-    seeded = [text.rpartition("=") for text in of if "=" in text and text not in graph.values]
-    if seeded and len(seeded) < len(of):
-        raise Error("give a seed input to every --of, as in --of y=dy, or to none")
-    return {name: seed for name, _, seed in seeded} or list(of)
+def _names(graph: Graph, option: str, texts: Sequence[str], kind: Kind, seeded_by: Kind) -> list[str] | dict[str, str]:
+    seeded = [text.rpartition("=") for text in texts if "=" in text and text not in graph.values]
+    if seeded and kind is not seeded_by:
+        raise Error(f"{option} takes a seed input only with --kind {seeded_by}")
+    if seeded and len(seeded) < len(texts):
+        raise Error(f"give a seed input to every {option}, as in {option} y=dy, or to none")
+    return {name: seed for name, _, seed in seeded} or list(texts)
 
 
 def convert(

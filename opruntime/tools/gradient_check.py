@@ -14,6 +14,7 @@ from opruntime.ir.rewriting import rewrite
 from opruntime.passes.precision import to_float64, widen_array
 from opruntime.passes.weights import parameters
 from opruntime.runtime import Session
+from opruntime.tools.transform_check import CHECKS, Plane, check_transform
 
 # Shares of a value's typical entry, tried in turn. A shorter step crosses fewer kinks, a longer one outgrows rounding.
 _STEPS = (1e-6, 1e-8, 1e-4, 1e-3)
@@ -45,15 +46,20 @@ def check_gradients(
     *,
     tolerance: float = 1e-5,
     seed: int = 0,
+    transforms: str | Iterable[str] = (),
 ) -> GradientReport:
     """Compare gradients up to `order` with finite differences along random directions, and raise if one is wrong.
 
     `of` defaults to the float outputs, and `wrt` to the float feeds and the weights that a Trainer would tune.
+    `transforms` names any of "jvp", "jacobian", "hessian" and "vmap", which must then agree with the gradients.
     """
     if not isinstance(graph, Graph) or not isinstance(feeds, Mapping):
         raise Error("check_gradients takes a Graph, and a dict from input name to array")
     if not isinstance(order, int) or order < 1:
         raise Error(f"order must be a positive integer, not {order!r}")
+    transforms = _names(transforms, [])
+    if unknown := [name for name in transforms if name not in CHECKS]:
+        raise Error(f"transforms are among {list(CHECKS)}, and {unknown[0]!r} is not")
     feeds = {name: _wide_feed(graph.value(name), data) for name, data in feeds.items()}
     targets = _names(of, _floats(graph.outputs))
     sources = _names(wrt, [*_floats(map(graph.value, feeds)), *parameters(graph)])
@@ -70,6 +76,10 @@ def check_gradients(
                 report.errors[name] = max(report.errors[name], slopes.error)
             if on_kink and name not in report.kinks:
                 report.kinks.append(name)
+        if level == 1 and transforms:
+            plane = check.plane(graph)
+            for name in transforms:
+                check_transform(name, plane, tolerance)
         graph, feeds = check.backward, {**feeds, **check.seeds}
         targets, sources = [value.name for value in graph.outputs], [*sources, *check.seeds]
     return report
@@ -162,6 +172,11 @@ class _Check:
             (gradient,) = self._backward.run([self._gradient_names[name]], feeds)
             tried = self._try_steps(name, x, gradient, self._run(name, x))
         return min(tried, key=lambda slopes: slopes.error), on_kink
+
+    def plane(self, graph: Graph) -> Plane:
+        rng = np.random.default_rng(0)  # its own, so that asking for transforms does not change the other checks
+        directions = {name: rng.standard_normal((2, *x.shape)) for name, x in self._points.items()}
+        return Plane.through(graph, self._feeds, dict(zip(self._of, self.seeds.values())), self._gradients, directions)
 
     def _try_steps(self, name: str, x: np.ndarray, gradient: np.ndarray, here: list[np.ndarray]) -> list[_Slopes]:
         direction, tried = self._direction(x), []

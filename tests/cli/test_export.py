@@ -3,6 +3,7 @@ import onnx
 import onnxruntime
 
 import opruntime
+from tests.support import assert_close
 
 
 def test_a_gradient_graph_runs_in_onnxruntime(cli, layer):
@@ -34,3 +35,19 @@ def test_an_unknown_rank_gets_a_warning(cli, write_model):
     assert "'x', 'y' is unknown" in cli("convert m.onnx --output new.onnx", warns=True).err
     cli("convert m.onnx --output new.onnx --shape x=n,3")
     onnx.checker.check_model("new.onnx")
+
+
+def test_the_other_derivatives(cli, layer):
+    x, w = layer
+    y = np.tanh(x @ w)
+    slope, rows = 1 - y**2, np.eye(len(x))
+
+    def written(arguments, **feeds):
+        cli(f"grad m.onnx --output out.onnx {arguments}")
+        return onnxruntime.InferenceSession("out.onnx").run(None, {"x": x, **feeds})[-1]
+
+    assert_close(written("--kind jvp --of y --wrt x=dx", dx=x), x @ w * slope)
+    assert_close(written("--kind jacobian --of y --wrt x"), np.einsum("ab,ao,io->aobi", rows, slope, w))
+    assert_close(written("--kind hessian --of y --wrt x"), np.einsum("ab,ao,io,jo->aibj", rows, -2 * y * slope, w, w))
+    assert_close(written("--of y --wrt w --vmap x", x=x[:, None]), x[:, :, None] * slope[:, None])
+    assert_close(written("--vmap x", x=x[None]), y[None])

@@ -9,7 +9,7 @@ from opruntime.ir import Builder, Graph, Node, TensorType, Value
 from opruntime.ir.registry import as_tuple
 from opruntime.ops.control.bodies import close, declare, split_at
 from opruntime.ops.control.containers import add_gradients, empty_sequence, loop_body, shaped_like, zero_gradient
-from opruntime.ops.control.pullback import by_position, call, inputs_read, pullback, trace
+from opruntime.ops.control.pullback import by_position, call, inputs_read, only_outputs, pullback, states_behind, trace
 from opruntime.ops.sweep import Sweep
 
 
@@ -64,20 +64,22 @@ def _present(value: Value | None) -> Value:
 def _record(b: Builder, node: Node, needed: Sequence[int]) -> _Tape:
     body: Graph = node.attrs["body"]
     carried = _carried_positions(node)
-    initial = {position: _present(node.inputs[position]) for position in carried}
+    kept = states_behind(body, {position - 1: position for position in carried}, needed, outputs=[0])
+    initial = {position: _present(node.inputs[position]) for position in kept}
     tensors = [position for position in needed if isinstance(body.inputs[position].type, TensorType)]
     stacked = [p for p in tensors if body.inputs[p].has_rank and body.inputs[p].type == initial[p].type]
     listed = [position for position in tensors if position not in stacked]
     starts = [b.constant(np.int64(0)), *(empty_sequence(b, initial[position]) for position in listed)]
 
     forward, iteration, _ = loop_body(b)
-    states = {position: declare(forward, body.inputs[position].type) for position in carried}
+    states = {position: declare(forward, body.inputs[position].type) for position in kept}
     count, *lists = [declare(forward, start.type, "tape") for start in starts]
-    outputs = call(forward, body, [iteration, forward.constant(True), *states.values(), *node.inputs[carried.stop :]])
+    inputs = [iteration, forward.constant(True), *map(states.get, carried), *node.inputs[carried.stop :]]
+    outputs = call(forward, only_outputs(body, [0, *(position - 1 for position in kept)]), inputs)
     lists = [forward.SequenceInsert(items, states[position]) for items, position in zip(lists, listed)]
     proceed = outputs[0] if outputs[0].has_rank and outputs[0].rank == 0 else forward.Squeeze(outputs[0])
     rows = [states[position] for position in stacked]
-    recorder = close(forward, [proceed, *outputs[1 : 1 + len(states)], count + 1, *lists, *rows])
+    recorder = close(forward, [proceed, *outputs[1:], count + 1, *lists, *rows])
 
     results = as_tuple(b.Loop(node.input(0), node.input(1), *initial.values(), *starts, body=recorder))
     trips, *tapes = results[len(states) :]

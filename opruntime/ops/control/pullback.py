@@ -1,5 +1,6 @@
 """The gradient of one run of a body, which the gradients of If, Loop, Scan and SequenceMap are built from."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,6 +37,21 @@ def inputs_read(graph: Graph) -> set[int]:
     """The positions of the inputs that the graph needs."""
     read = values_read(graph)
     return {position for position, value in enumerate(graph.inputs) if value in read}
+
+
+def only_outputs(graph: Graph, positions: Sequence[int]) -> Graph:
+    outputs = tuple(graph.outputs[position] for position in positions)
+    return dataclasses.replace(graph, outputs=outputs, nodes=needed_nodes(graph.nodes, outputs))
+
+
+def states_behind(body: Graph, feeds: dict[int, int], states: Sequence[int], outputs: Sequence[int]) -> list[int]:
+    """The carried inputs that it takes to compute these `states` and `outputs` in every iteration. See `trace`."""
+    found = set(states)
+    while True:
+        read = inputs_read(only_outputs(body, [*outputs, *(y for y, x in feeds.items() if x in found)]))
+        if (more := read.intersection(feeds.values())) <= found:
+            return sorted(found)
+        found |= more
 
 
 def call(b: Builder, graph: Graph, inputs: Sequence[Value | None]) -> list[Value]:

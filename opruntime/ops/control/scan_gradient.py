@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from opruntime.ir import Builder, Graph, Node, TensorType, Value
 from opruntime.ir.registry import as_tuple
@@ -67,17 +68,24 @@ def scan_gradient(
 
     starts = [dys[position] or zero_gradient(b, node.outputs[position]) for position in flow.carried_outputs]
     starts += [zero_gradient(b, node.operands[position]) for position in summed]
-    sources = [(tape, Walk()) for tape in _record(b, node, needed)]
-    sources += zip(scanned, input_walks.values())
-    sources += [(dy, output_walks[position]) for position in flow.other_outputs if (dy := dys[position])]
+    # By position among the step's inputs. A scan input that the step does not read may still have to give the length.
+    walked: dict[int, tuple[Any, Walk]] = {
+        position: (tape, Walk()) for position, tape in zip(needed, _record(b, node, needed))
+    }
+    first_row_seed = len(node.inputs) + len(flow.carried_outputs)
+    walked |= {
+        i: (dys[position], output_walks[position]) for i, position in enumerate(flow.other_outputs, first_row_seed)
+    }
+    rows_read = sorted(inputs_read(step).intersection(input_walks))
+    for position in rows_read if rows_read or walked else [len(states)]:
+        walked[position] = node.operands[position], input_walks[position]
+    sources = list(walked.values())
 
     backward = b.subgraph()
     passed, totals = split_at([declare(backward, start.type) for start in starts], len(flow.carried_inputs))
-    recalled, rows = split_at([declare(backward, row_type(x, walk.axis), "row") for x, walk in sources], len(needed))
-    rows, row_seeds = split_at(rows, len(scanned))
-    gradients = call(
-        backward, step, [*by_position(len(states), needed, recalled), *rows, *captured, *passed, *row_seeds]
-    )
+    given = {position: declare(backward, row_type(x, walk.axis), "row") for position, (x, walk) in walked.items()}
+    given |= enumerate([*captured, *passed], len(states) + len(scanned))
+    gradients = call(backward, step, [given.get(position) for position in range(len(step.inputs))])
     passed_on, shares = split_at(gradients, len(passed))
     totals = [total + share for total, share in zip(totals, shares)]
     results = b.Scan(
