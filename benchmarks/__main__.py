@@ -2,7 +2,19 @@
 
 from pathlib import Path
 
-from benchmarks import command, converted, core, inference, memory, mixed_lengths, pipelines, scaling, startup, training
+from benchmarks import (
+    command,
+    converted,
+    core,
+    derivatives,
+    inference,
+    memory,
+    mixed_lengths,
+    pipelines,
+    scaling,
+    startup,
+    training,
+)
 
 command.main(
     __doc__,
@@ -11,6 +23,7 @@ command.main(
     converted.BENCHMARK,
     pipelines.BENCHMARK,
     training.BENCHMARK,
+    derivatives.BENCHMARK,
     mixed_lengths.BENCHMARK,
     scaling.BENCHMARK,
     startup.BENCHMARK,

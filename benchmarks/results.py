@@ -61,7 +61,7 @@ def format_ratio(ratio: float | None) -> str:
 
 
 def save(tables: list[Table], path: Path) -> None:
-    packages = {"opruntime", "onnxruntime", "openvino", "torch", "numpy", "llvmlite"}
+    packages = {"opruntime", "onnxruntime", "openvino", "torch", "jax", "numpy", "llvmlite"}
     from llvmlite import binding
 
     machine = {

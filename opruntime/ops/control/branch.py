@@ -5,6 +5,7 @@ take the node's inputs is therefore an error only once it is chosen.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from opruntime.ops.control.batching import batch_if
 from opruntime.ops.control.bodies import CAPTURES, DERIVED, retype
 from opruntime.ops.control.containers import shaped_like
 from opruntime.ops.control.merging import merge, seen_from_outside, settled, shapeless
-from opruntime.ops.control.pullback import by_position, call, pullback, trace
+from opruntime.ops.control.pullback import by_position, call, inputs_read, pullback, trace
 from opruntime.ops.sweep import Sweep
 
 BRANCHES = ("then_branch", "else_branch")
@@ -80,6 +81,9 @@ def _gradient(
         return [None] * len(node.inputs)
     backward = {name: pullback(sweep, branch, seeded, wrt) for name, branch in branches.items()}
     inputs = [*captured, *(dys[position] for position in seeded)]
+    read = sorted(set().union(*map(inputs_read, backward.values())))
+    inputs = [inputs[position] for position in read]
+    backward = {name: replace(graph, inputs=tuple(graph.inputs[i] for i in read)) for name, graph in backward.items()}
     if len(backward) == 1:
         gradients: Sequence[Value] = call(b, next(iter(backward.values())), inputs)
     else:
