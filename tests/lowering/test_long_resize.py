@@ -7,6 +7,7 @@ import pytest
 
 import opruntime
 from opruntime.kernels import resampling
+from tests.conftest import force_generated_code
 from tests.support import make_graph, normal, run_graph
 
 
@@ -36,3 +37,17 @@ def test_it_takes_less_memory_than_the_axis(kernels, mode, antialias):
         assert tracemalloc.get_traced_memory()[1] < x.nbytes // 2
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("shape", "sizes"), [((4, 300), (2, 11)), ((300, 19), (11, 19))])
+def test_generated_code_reads_the_axis_where_it_lies(monkeypatch, dtype, shape, sizes):
+    force_generated_code(monkeypatch)
+    monkeypatch.setattr(resampling, "LONG_AXIS", 250)
+    x = normal(*shape).astype(dtype)
+    graph, feeds = make_graph(lambda b, x: b.Resize(x, None, None, np.int64(sizes), mode="cubic"), x, dynamic=True)
+    session = opruntime.Session(graph)
+    np.testing.assert_allclose(
+        session.run(None, feeds)[0], run_graph(graph, feeds)[0], atol=4e-3 if dtype == np.float16 else 1e-5
+    )
+    assert [step.kernel for step in session._trace(None, feeds)] == ["Resample"]

@@ -52,6 +52,8 @@ class Resample(RowKernel):
     """With `has_gaps`, a result whose first source is negative is zero."""
 
     dtype: np.dtype
+    x_dtype: np.dtype
+    """Each cell is converted from this as it is read."""
     tapped: tuple[TappedAxis, ...]
     weighted: bool
     has_gaps: bool
@@ -60,7 +62,7 @@ class Resample(RowKernel):
         args, cut = k.arguments(ResampleArguments), k.cut(ResampleCut)
         strides, last = args.x.strides[: self.rank], self.rank - 1
         plain = [axis for axis in range(last) if axis not in dict(self.tapped)]
-        row = args.x.of(self.dtype) + k.dot([coordinates[a] for a in plain], [strides[a] for a in plain])
+        row = args.x.of(self.x_dtype) + k.dot([coordinates[a] for a in plain], [strides[a] for a in plain])
 
         def entry(name: str, dtype: np.dtype, axis: int, tap: Any, column: Any, mask: Expr | None) -> Expr:
             table = getattr(cut.tables[axis], name).of(dtype) + tap * args.shape[axis]
@@ -82,14 +84,14 @@ class Resample(RowKernel):
 
             def total(place: Pointer, tapped: Sequence[TappedAxis]) -> Expr:
                 if not tapped:
-                    return (place + column).load(self.lanes, mask)
+                    return (place + column).load(self.lanes, mask).to(self.dtype)
                 axis, taps = tapped[0]
 
                 def cell(tap: Any) -> Expr:
                     source = look_up("sources", I32, axis, tap)
                     source = k.at_least(source, 0) if self.has_gaps else source
                     if axis == last:
-                        return place.gather(source, mask)
+                        return place.gather(source, mask).to(self.dtype)
                     return total(place + k.index(source) * strides[axis], tapped[1:])
 
                 if not self.weighted:

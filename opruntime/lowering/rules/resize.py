@@ -17,7 +17,7 @@ from opruntime.codegen.kinds.resample import (
     ResampleSchedule,
     TappedAxis,
 )
-from opruntime.ir import Node, Value
+from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels import resampling
 from opruntime.kernels.resampling import Method
@@ -62,9 +62,6 @@ def _maps(r: Lowering, node: Node, lengths: Sequence[Dim], new_lengths: Sequence
             r.require(
                 r.assumptions.at_least(np.iinfo(np.int32).max, new_lengths[axis]), "an axis of more than 2**31 cells"
             )
-            if maps[axis].fixed_taps is None and not maps[axis].is_adjoint:  # its table is as long as the input
-                is_short = r.assumptions.at_least(resampling.LONG_AXIS, lengths[axis])
-                r.require(is_short, f"antialiasing an axis of more than {resampling.LONG_AXIS} cells")
     r.require(None not in expected, "a scale whose result only a run's rounding can tell")
     r.require_same(expected, new_lengths)
     return maps
@@ -73,13 +70,37 @@ def _maps(r: Lowering, node: Node, lengths: Sequence[Dim], new_lengths: Sequence
 @lowers("Resize", dtypes=ELEMENTS, data_inputs=1, refuses=_why_not)
 @lowers("ResizeGradient", data_inputs=1, refuses=_why_not)
 def _resize(r: Lowering, node: Node) -> View:
-    x, sizes = r.view(node.operands[0]), node.output.dims
-    maps = _maps(r, node, *((sizes, x.dims) if node.op.name == "ResizeGradient" else (x.dims, sizes)))
-    for axes in _passes(r, x, sizes, maps):
-        target = r.allocate(x.dtype, _after(x.dims, axes, sizes), x.order)
+    source, sizes = node.operands[0], node.output.dims
+    maps = _maps(r, node, *((sizes, source.dims) if node.op.name == "ResizeGradient" else (source.dims, sizes)))
+    if any(
+        not each.is_adjoint and _shrinks_long_axis(r, source.dims[axis], sizes[axis]) for axis, each in maps.items()
+    ):
+        # Nothing may be as long as that axis: no antialiasing table, no converted copy, no result of an earlier pass.
+        r.require(
+            all(each.fixed_taps for each in maps.values()), f"antialiasing more than {resampling.LONG_AXIS} cells"
+        )
+        x = _before_cast(r, source)
+        passes = [[axis for axis in x.order if axis in maps]]
+    else:
+        x = r.view(source)
+        passes = _passes(r, x, sizes, maps)
+    for axes in passes:
+        target = r.allocate(source.dtype, _after(x.dims, axes, sizes), x.order)
         _resample(r, x, target, {axis: maps[axis] for axis in axes})
         x = target
     return x.restride(sizes, x.strides)
+
+
+def _shrinks_long_axis(r: Lowering, length: Dim, new_length: Dim) -> bool:
+    is_short = dims.at_least(2 * new_length, length) or r.assumptions.at_least(resampling.LONG_AXIS, length)
+    return not is_short and r.estimate(length) > 2 * r.estimate(new_length)
+
+
+def _before_cast(r: Lowering, value: Value) -> View:
+    """The view that the value is a conversion of, such as a float16 input, or else its own."""
+    expression = r.expression(value, value.dims)
+    is_converted = expression.op == "cast" and expression.arguments[0].op == "load" and value.dtype in FLOATS
+    return expression.arguments[0].payload if is_converted else r.view(value)
 
 
 def _after(lengths: Sequence[Dim], axes: Sequence[int], sizes: Sequence[Dim]) -> list[Dim]:
@@ -114,12 +135,15 @@ def _resample(r: Lowering, x: View, target: View, maps: dict[int, LinearMap]) ->
     first = placed[0][1]
     kernel = functools.partial(
         Resample,
-        lanes=r.machine.lanes(x.dtype),
-        dtype=x.dtype,
+        lanes=r.machine.lanes(target.dtype),
+        dtype=target.dtype,
+        x_dtype=x.dtype,
         tapped=tuple(TappedAxis(position, each.fixed_taps) for position, each in placed),
         weighted=first.fixed_taps != 1,
         has_gaps=first.is_adjoint,
     )
     mapped = tuple(MappedAxis(position, each, x.dims[position], target.dims[position]) for position, each in placed)
     arguments = ResampleArguments[Dim, View](x=x)
-    produce_rows(r, kernel, arguments, target, 0, lambda rows: ResampleSchedule(rows=rows, dtype=x.dtype, axes=mapped))
+    produce_rows(
+        r, kernel, arguments, target, 0, lambda rows: ResampleSchedule(rows=rows, dtype=target.dtype, axes=mapped)
+    )
