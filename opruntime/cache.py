@@ -1,6 +1,7 @@
 """Kernels and plans on disk. The cache only ever saves time: whatever is wrong with an entry, it is made again."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import time
@@ -49,6 +50,24 @@ def write(key: str, entry: bytes, kind: Kind = "kernels") -> bool:
     if int.from_bytes(digest) % (limits.cache_bytes // _SLACK) < size:
         _trim()
     return True
+
+
+@functools.cache
+def version() -> str:
+    """What tells this version of the package from every other."""
+    return source_digest(os.path.dirname(__file__))
+
+
+def source_digest(folder: str, *more: str) -> str:
+    """Contents count and dates do not, so a cache stays valid when an installation is copied, as into an image."""
+    paths, digest = list(more), hashlib.sha256()
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        paths += [f"{parent}{os.sep}{name}" for name in names if name.endswith(".py")]
+    for path in sorted(paths, key=lambda path: path.removeprefix(folder)):
+        with open(path, "rb", buffering=0) as file:
+            digest.update(file.read())
+    return digest.hexdigest()
 
 
 def root() -> str:

@@ -1,6 +1,14 @@
 import pytest
 
-from opruntime.runtime import program, table, tuning
+from opruntime.runtime import model, program
+from opruntime.runtime.executor import table
+from opruntime.runtime.planner import partition
+
+
+@pytest.fixture(autouse=True)
+def plans_are_not_cached(monkeypatch):
+    """Many tests change how plans are made, which the cache's keys do not show."""
+    monkeypatch.setattr(model, "CACHES_PLANS", False)
 
 
 @pytest.fixture(params=["", "avx2"], ids=["host", "avx2"])
@@ -19,5 +27,5 @@ def kernels(request, monkeypatch):
 
 def force_generated_code(monkeypatch):
     monkeypatch.setattr(program, "TINY", 0)
-    monkeypatch.setattr(tuning, "SMALLEST_REGION", -1)
+    monkeypatch.setattr(partition, "SMALLEST_REGION", -1)
     monkeypatch.setattr(table, "GUARD_BYTES", 256)

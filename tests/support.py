@@ -125,5 +125,5 @@ def assert_tiers_agree(function, *arrays, tolerance=1e-5, dynamic=(False, True),
         session = opruntime.Session(graph, threads=2)
         assert_close(session.run(None, feeds), run_graph(graph, feeds), tolerance)
         if all_generated:
-            on_numpy = [step.nodes[0] for step in session._trace(None, feeds) if step.kernel is None]
+            on_numpy = [step.node for step in session._trace(None, feeds) if step.kernel is None]
             assert not [node for node in on_numpy if node.output.dtype.kind == "f"]

@@ -3,7 +3,6 @@
 On Linux it is kept as a linked image, so a process that finds all its kernels in the cache never loads LLVM.
 """
 
-import contextvars
 import hashlib
 import json
 import os
@@ -59,8 +58,7 @@ def _takes_images(machine: Machine) -> bool:
 def _link(routines: Sequence[Routine], machine: Machine) -> list[Compiled]:
     """A cache entry is a line of JSON with the routine's interface, then its image or else its object code."""
     # A routine's code follows from its fields and the generator, so a cached one need not even be written out.
-    whole_machine = (type(machine), vars(machine) | {"features": sorted(machine.features)})  # a set's order varies
-    prefix = repr((GENERATOR, whole_machine))
+    prefix = GENERATOR + machine.identity
     names = ["k" + hashlib.sha256(f"{prefix}{routine!r}".encode()).hexdigest() for routine in routines]
     named = dict(zip(names, routines))
     if folder := os.environ.get("OPRUNTIME_DUMP_DIR"):
@@ -102,9 +100,8 @@ def _compile(named: dict[str, Routine], machine: Machine) -> dict[str, bytes]:
             entries[name] = header + b"\n" + (image or llvm.compile_object(source, machine))
             cache.write(name, entries[name])
 
-    context = contextvars.copy_context()
-    context.run(pool.threads.set, pool.default_threads())
-    context.run(pool.parallel_for, len(named), compile_some, len(named) * pool.GRAIN, chunk=1)
+    with pool.using(pool.default_threads()):
+        pool.parallel_for(len(named), compile_some, len(named) * pool.GRAIN, chunk=1)
     return entries
 
 

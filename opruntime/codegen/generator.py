@@ -1,23 +1,9 @@
-"""What tells one version of the code generator from another."""
+"""What tells one version of the code generator from another: its source and llvmlite's version, found unimported."""
 
-import hashlib
 import importlib.util
 import os
 
+from opruntime import cache
 
-def _digest() -> str:
-    """Of this package's source and llvmlite's version, without importing it. Contents count and dates do not, so a
-    cache stays valid when an installation is copied, as into a container's image.
-    """
-    walk = os.walk(os.path.dirname(__file__))
-    paths = sorted(os.path.join(folder, name) for folder, _, names in walk for name in names if name.endswith(".py"))
-    if (llvmlite := importlib.util.find_spec("llvmlite")) and llvmlite.origin:
-        paths.append(os.path.join(os.path.dirname(llvmlite.origin), "_version.py"))
-    digest = hashlib.sha256()
-    for path in paths:
-        with open(path, "rb", buffering=0) as file:
-            digest.update(file.read())
-    return digest.hexdigest()
-
-
-GENERATOR = _digest()
+_LLVMLITE = getattr(importlib.util.find_spec("llvmlite"), "submodule_search_locations", ())
+GENERATOR = cache.source_digest(os.path.dirname(__file__), *(os.path.join(at, "_version.py") for at in _LLVMLITE))

@@ -27,6 +27,11 @@ class Machine:
     level3_bytes: int = 1 << 24
 
     @property
+    def identity(self) -> str:
+        """Text that differs for any other machine, and is the same in every process."""
+        return repr((type(self), vars(self) | {"features": sorted(self.features)}))
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

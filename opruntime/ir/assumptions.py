@@ -27,6 +27,11 @@ class Guard:
         return value == 0 if self.exact else value >= 0
 
 
+def guess(axis: int) -> int:
+    """A size for an input's axis before any feed is seen: a batch of one, or else an image's side."""
+    return 224 if axis else 1
+
+
 @dataclass
 class Assumptions:
     examples: dict[Atom, int] = field(default_factory=dict)

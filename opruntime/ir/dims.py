@@ -140,6 +140,10 @@ def symbols(size: Dim) -> frozenset[Atom]:
     return frozenset().union(*(a.symbols if a.function else (a,) for monomial in size.terms for a in monomial))
 
 
+def symbols_in(sizes: Iterable[Any]) -> set[Atom]:
+    return set().union(*map(symbols, sizes))
+
+
 def depth(size: Dim) -> int:
     """How deeply calls nest in the size."""
     return max(atom.depth for monomial in size.terms for atom in monomial) if isinstance(size, Size) else 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,30 +27,14 @@ class UnknownRankError(Error):
 class Value(Arithmetic):
     """A graph input, a constant or a node's output."""
 
-    __slots__ = ("_contents", "builder", "is_constant", "is_weight", "name", "name_is_final", "producer", "type")
+    __slots__ = ("builder", "contents", "is_constant", "is_weight", "name", "name_is_final", "producer", "type")
 
     def __init__(self, builder: Builder, name: str, type_: Type, contents: np.ndarray | None = None) -> None:
         self.builder, self.name, self.type = builder, name, type_
-        self._contents: Any = contents
+        self.contents = contents
+        """A constant's data, or what is known of a small tensor: for a shape vector, an object array of sizes."""
         self.producer: Node | None = None
         self.is_constant = self.is_weight = self.name_is_final = False
-
-    @property
-    def contents(self) -> np.ndarray | None:
-        """A constant's data, or what is known of a small tensor: for a shape vector, an object array of sizes."""
-        contents = self._contents
-        if callable(contents):
-            contents = self._contents = contents()
-        return contents
-
-    @contents.setter
-    def contents(self, contents: np.ndarray | Callable[[], np.ndarray] | None) -> None:
-        """A function stands for data that a session holds in another layout, and is called if the data is needed."""
-        self._contents = contents
-
-    @property
-    def contents_in_memory(self) -> np.ndarray | None:
-        return self._contents if isinstance(self._contents, np.ndarray) else None
 
     @property
     def tensor_type(self) -> TensorType:
@@ -195,6 +179,18 @@ class Graph:
         """The named constants and the inputs' defaults: what an ONNX file calls initializers."""
         named = {value.name: value.const for value in self.constants if value.is_weight and value.const is not None}
         return {**named, **self.defaults}
+
+    @functools.cached_property
+    def arrays(self) -> Sequence[np.ndarray]:
+        """The data of all constants and defaults, those of subgraphs too, in a fixed order."""
+        own = [*(value.const for value in self.constants if value.const is not None), *self.defaults.values()]
+        bodies = (body for node in self.nodes if node.attrs for body in node.subgraphs.values())
+        return own + [array for body in bodies for array in body.arrays]
+
+    @property
+    def digest(self) -> str | None:
+        """For a graph just as `load` gave it: what tells its files from all others."""
+        return vars(self).get("_digest")
 
     @functools.cached_property
     def values(self) -> Mapping[str, Value]:

@@ -12,6 +12,7 @@ import ctypes
 import mmap
 import os
 import sys
+import time
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -48,6 +49,9 @@ class MappedFile:
 
     def __init__(self, stream: BinaryIO, path: Path, may_map: bool = True) -> None:
         self.path, self.signature = path.absolute(), Signature.of(os.fstat(stream.fileno()))
+        self.opened_ns = time.time_ns()
+        self.digest: str | None = None
+        """Set by `digests.of_file`."""
         self._mapping: mmap.mmap | None = None
         self._descriptor: int | None = None  # held for as long as the bytes are the file's own pages
         self._lease: Any = None
@@ -131,6 +135,12 @@ def locate(array: np.ndarray) -> tuple[MappedFile, int] | None:
     while owner is not None and not isinstance(owner, MappedFile):
         owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
     return None if owner is None else (owner, array.ctypes.data - owner.address)
+
+
+def mapped_under(arrays: Iterable[np.ndarray]) -> list[MappedFile]:
+    """The files whose own pages hold any of these arrays."""
+    places = filter(None, map(locate, arrays)) if _mapped else ()
+    return list({file: None for file, _ in places if file.is_mapped})
 
 
 def check(array: np.ndarray) -> None:

@@ -6,7 +6,7 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 import numpy as np
@@ -31,6 +31,16 @@ _avoided: tuple[int, int] | None = None
 
 def default_threads() -> int:
     return system.usable_cpus()
+
+
+@contextlib.contextmanager
+def using(count: int) -> Iterator[None]:
+    """Let the work inside use that many threads."""
+    token = threads.set(count)
+    try:
+        yield
+    finally:
+        threads.reset(token)
 
 
 def submit(job: Callable[[], object], copies: int) -> None:

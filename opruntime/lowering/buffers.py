@@ -8,7 +8,6 @@ from opruntime.codegen.machine import CACHE_LINE
 from opruntime.codegen.schedules import Recipe, parts_of
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim, Size
-from opruntime.kernels import memory
 from opruntime.lowering.views import Buffer, View
 
 _LARGEST_COPIED = 256 * CACHE_LINE  # bytes in a constant
@@ -24,17 +23,16 @@ class Constants:
         """Equal numbers share a view, and so one operand of a fusion."""
 
     def constant(self, array: np.ndarray) -> View:
-        """A view of the array's own memory; only a small or misaligned one is copied."""
+        """A view of the array's own memory; only a small one that is not row-major is copied."""
         if array.size == 1:
             key = array.dtype, array.ndim, array.tobytes()
             if key not in self._numbers:
                 buffer, shape = Buffer(array.dtype, 1, array.copy(), is_constant=True), array.shape
                 self._numbers[key] = View(buffer, 0, shape, (0,) * len(shape))
             return self._numbers[key]
-        if array.nbytes <= _LARGEST_COPIED or not array.flags.aligned:
-            copy = memory.permanent(array.nbytes).view(array.dtype).reshape(array.shape)
-            copy[...] = array
-            return View.dense(Buffer(array.dtype, array.size, copy, is_constant=True), array.shape)
+        is_ragged = any(stride % array.itemsize for stride in array.strides)
+        if is_ragged or (array.nbytes <= _LARGEST_COPIED and not array.flags.c_contiguous):
+            array = np.array(array, order="C")
         buffer = Buffer(array.dtype, array.size, array, is_constant=True)
         return View(buffer, 0, (), ()).restride(array.shape, [stride // array.itemsize for stride in array.strides])
 

@@ -48,8 +48,6 @@ class Launch:
     """Pairs of a view that is read and one that is written which could share their memory."""
     rows: Rows | None = None
     """Only with a `RowwiseSchedule`."""
-    packs: tuple[View, View, int] | None = None
-    """For a launch that only packs a matrix: the matrix, its panels, and the axis that counts them."""
     members: Sequence[Launch] = ()
     """For a chain: the launches that it runs. Their cuts are the `members` of its own."""
     private: dict[Buffer, Dim] = field(default_factory=dict)

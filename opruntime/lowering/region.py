@@ -28,6 +28,8 @@ class Region:
     """The nodes that their rules handed to the NumPy tier, each with the reason."""
     left_over: list[Node]
     """The nodes that wait for a refused one, in order. They have not been lowered."""
+    views: Mapping[Value, View]
+    """Where each value lies that is not fused away."""
 
 
 def lower_region(
@@ -63,7 +65,7 @@ def lower_region(
         launches = form_chains(machine, launches, taken, assumptions.estimate)
     setup = _live_launches(r.drafts.setup, live)
     inputs = {value: view for value, view in r.values.inputs.items() if view.buffer in live}
-    return Region(inputs, placed, launches, setup, refused, left_over)
+    return Region(inputs, placed, launches, setup, refused, left_over, r.values.views | placed)
 
 
 def _lower_nodes(r: Lowering, nodes: Sequence[Node]) -> tuple[dict[Node, str], list[Node]]:

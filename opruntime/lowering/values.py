@@ -36,6 +36,10 @@ class Values:
         """For each value made so far, the nodes whose work went into it."""
         self._tensors: dict[Value, View | Pending] = {}
 
+    @property
+    def views(self) -> dict[Value, View]:
+        return {value: tensor for value, tensor in self._tensors.items() if isinstance(tensor, View)}
+
     def define(self, node: Node, tensors: Sequence[View | Pending], makers: list[Node]) -> None:
         for value, tensor in zip(node.outputs, tensors):
             self._tensors[value], self.makers[value] = tensor, makers

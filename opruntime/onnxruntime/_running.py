@@ -8,7 +8,7 @@ from opruntime.ir import Graph, OptionalType
 from opruntime.onnxruntime import _errors
 from opruntime.onnxruntime._options import RunOptions
 from opruntime.runtime import Session
-from opruntime.runtime.context import Watch
+from opruntime.runtime.executor.context import Watch
 from opruntime.runtime.feeds import convert
 
 

@@ -103,11 +103,11 @@ def shared_sizes(inputs: Sequence[Value]) -> list[SharedSize]:
     return pairs
 
 
-def check_shared_sizes(inputs: Sequence[Value], arrays: Sequence[Any], pairs: Sequence[SharedSize]) -> None:
+def check_shared_sizes(names: Sequence[str], arrays: Sequence[Any], pairs: Sequence[SharedSize]) -> None:
     for position, axis, other, other_axis in pairs:
         if arrays[position].shape[axis] != arrays[other].shape[other_axis]:
             raise Error(
-                f"axis {axis} of {inputs[position].name!r} and axis {other_axis} of {inputs[other].name!r} must have "
+                f"axis {axis} of {names[position]!r} and axis {other_axis} of {names[other]!r} must have "
                 f"the same size, but their shapes are {list(arrays[position].shape)} and {list(arrays[other].shape)}"
             )
 

@@ -1,21 +1,25 @@
 """The Session: a graph, ready to run."""
 
+from __future__ import annotations
+
 import numbers
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from opruntime.errors import Error, did_you_mean
+from opruntime.codegen.structs import Struct
+from opruntime.errors import Error
 from opruntime.ir import Graph, OptionalType, TensorType, Value, dims
-from opruntime.ir.graph import needed_nodes
 from opruntime.kernels import pool
-from opruntime.runtime import context, reclaiming
-from opruntime.runtime.context import Settings, Timing, Watch
-from opruntime.runtime.feeds import SharedSize, check_shared_sizes, convert, shared_sizes
-from opruntime.runtime.planner import Problem
-from opruntime.runtime.program import Program
+from opruntime.runtime import reclaiming
+from opruntime.runtime.executor import context
+from opruntime.runtime.executor.context import Chosen, Resources, Timing, Watch
+from opruntime.runtime.executor.weights import WeightStore
+from opruntime.runtime.feeds import check_shared_sizes, convert
+from opruntime.runtime.model import Model
+from opruntime.runtime.problem import Problem, Request, pose, required_inputs
+from opruntime.runtime.program import Program, Settings
 
 _MOST_PROGRAMS = 16  # sets of fed and fetched names whose plans are kept
 _USAGE = "run takes a list of output names or None, and a dict from input name to array"
@@ -23,8 +27,7 @@ _USAGE = "run takes a list of output names or None, and a dict from input name t
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class ValueInfo:
+class ValueInfo(Struct):
     """An input or output, as ONNX Runtime describes one: `type` is such as "tensor(float)"."""
 
     name: str
@@ -32,19 +35,16 @@ class ValueInfo:
     shape: list[int | str | None]
 
 
-@dataclass(frozen=True)
-class _Call:
-    """All that is worked out once for a set of fed and fetched names."""
-
-    program: Program
-    inputs: list[Value]
-    shared_sizes: list[SharedSize]
+class _Interface(NamedTuple):
+    inputs: list[ValueInfo]
+    outputs: list[ValueInfo]
 
 
 class Session:
     """Plans a graph and runs it. Any number of threads may share one, and it pickles.
 
-    `threads` defaults to the CPUs that the process may use. With `kernels="numpy"` no code is generated.
+    `threads` defaults to the CPUs that the process may use. With `kernels="numpy"` no code is generated, and with
+    `kernels="generated"` it is an Error to compute a tensor in NumPy.
     """
 
     def __init__(self, graph: Graph, threads: int | None = None, kernels: str = "auto") -> None:
@@ -52,30 +52,28 @@ class Session:
             raise Error(f"Session takes a Graph, not {type(graph).__name__}; use opruntime.load or Builder.build")
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
             raise Error(f"threads must be a positive integer or None, not {threads!r}")
-        if kernels not in ("auto", "numpy"):
-            raise Error(f'kernels must be "auto" or "numpy", not {kernels!r}')
-        self._graph, self._arguments = graph, (threads, kernels)
-        self._settings = Settings(int(threads or pool.default_threads()), generates=kernels == "auto")
-        self._calls: dict[tuple[Any, ...], _Call] = {}
-        self._programs: dict[tuple[Any, ...], Program] = {}
+        if kernels not in ("auto", "numpy", "generated"):
+            raise Error(f'kernels must be "auto", "numpy" or "generated", not {kernels!r}')
+        reclaiming.collect_if_due()
+        self._model, self._arguments = Model(graph), (threads, kernels)
+        self._threads = int(threads or pool.default_threads())
+        self._settings = Settings(kernels, Resources(self._threads, WeightStore()))  # type: ignore[arg-type]
+        self._calls: dict[tuple[Any, ...], Program] = {}
+        self._programs: dict[Problem, Program] = {}
         """Calls that differ only in the order of their feeds share a program."""
-        self._plan_ahead(None, [info.name for info in self.get_inputs()])
-
-    def __del__(self) -> None:
-        if "_settings" in vars(self):  # not so if the arguments were refused
-            held = self._settings.constant_bytes + sum(block.nbytes for block, _ in list(self._settings.workspaces))
-            vars(self).clear()
-            reclaiming.note_garbage(held)
+        self._interface, _ = self._model.remembered(("interface",), lambda _: _interface(graph))
+        self._plan_ahead(None, [info.name for info in self._interface.inputs])
+        reclaiming.watch(self, self._model.weights)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self._graph, *self._arguments)
+        return Session, (self._model.graph, *self._arguments)
 
     def get_inputs(self) -> list[ValueInfo]:
         """The inputs that have no default."""
-        return [self._describe(value) for value in self._graph.inputs if value.name not in self._graph.defaults]
+        return [ValueInfo(info.name, info.type, list(info.shape)) for info in self._interface.inputs]
 
     def get_outputs(self) -> list[ValueInfo]:
-        return [self._describe(value) for value in self._graph.outputs]
+        return [ValueInfo(info.name, info.type, list(info.shape)) for info in self._interface.outputs]
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *, timeout: float | None = None
@@ -83,11 +81,33 @@ class Session:
         """Compute the named values, or with None every output. Any value may be fetched or fed, and only what is
         needed runs. `timeout` is in seconds, and is checked between kernels.
         """
-        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
-            raise Error(f"timeout must be a number of seconds or None, not {timeout!r}")
-        return self._run(output_names, input_feed, None if timeout is None else Watch(timeout))
+        return self._run(output_names, input_feed, None if timeout is None else watch_for(timeout))
 
-    # The next three methods are internal, and are all that `tools` and `training` use besides the public ones.
+    def explain(self, feeds: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None) -> str:
+        """The plan as text: stages, launches, layouts, memory, assumptions, and why each NumPy step is one.
+
+        With `feeds` it makes a run, and shows the plans that this took. Without, it shows those that runs try first.
+        """
+        from opruntime.runtime.plan.text import plan_text
+
+        texts = []
+        for title, plan, sizes, reason in self._plans(feeds, outputs):
+            texts.append(f"For {title}:\n" * bool(title) + plan_text(plan, sizes, reason))
+        return "\n\n".join(texts)
+
+    # The next four methods are internal, and are all that the rest of the package uses besides the public ones.
+
+    def _plans(self, feeds: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None) -> list[Chosen]:
+        """The plans that `explain` shows, the whole graph's first."""
+        if feeds is None:
+            with pool.using(self._threads):
+                program = self._program(outputs, [info.name for info in self._interface.inputs])
+                return list(program.prepare_with_bodies())
+        watch = Watch()
+        watch.plans = {}
+        self._run(outputs, feeds, watch)
+        *inner, whole = watch.plans.values()
+        return [whole, *inner]
 
     def _trace(
         self,
@@ -96,25 +116,23 @@ class Session:
         shapes: dict[str, tuple[int, ...]] | None = None,
     ) -> list[Timing]:
         """Run once, timing each step. `shapes` receives those that NumPy steps produce, by name."""
-        timings: list[Timing] = []
-        self._run(output_names, feeds, Watch(timings=timings, shapes=shapes))
-        return timings
+        watch = Watch()
+        watch.timings, watch.shapes = [], shapes
+        self._run(output_names, feeds, watch)
+        return watch.timings
 
     def _plan_ahead(
         self, output_names: Sequence[str] | None, fed_names: Sequence[str], replaced: Sequence[str] = ()
     ) -> None:
         """Do now the planning that the first `run` or `_update` with these names would."""
-        token = pool.threads.set(self._settings.threads)
-        try:
-            self._prepare(output_names, fed_names, replaced).program.prepare()
-        finally:
-            pool.threads.reset(token)
+        with pool.using(self._threads):
+            self._program(output_names, fed_names, tuple(replaced)).prepare()
 
     def _update(self, replaces: Mapping[str, str], feeds: Mapping[str, Any]) -> list[Any]:
         """Compute the keys, each in the memory of the feed that it names, where that is writable and safe."""
         return self._run(list(replaces), feeds, None, tuple(replaces.values()))
 
-    # The rest is private to this class.
+    # The rest is private to this package.
 
     def _run(
         self,
@@ -123,68 +141,70 @@ class Session:
         watch: Watch | None,
         replaced: tuple[str, ...] = (),
     ) -> list[Any]:
-        if isinstance(output_names, str) or not isinstance(feeds, (dict, Mapping)):
+        if not isinstance(feeds, (dict, Mapping)):
             raise Error(_USAGE)
+        program = self._program(output_names, feeds, replaced)
+        problem = program.problem
+        arrays = [convert(name, feeds.get(name), type_) for name, type_ in zip(problem.inputs, problem.types)]
+        return self._run_program(program, arrays, watch)
+
+    def _run_program(self, program: Program, arrays: Sequence[Any], watch: Watch | None) -> list[Any]:
+        if program.problem.shared_sizes:
+            check_shared_sizes(program.problem.inputs, arrays, program.problem.shared_sizes)
+        threads, watching = pool.threads.set(self._threads), context.watch.set(watch)
         try:
-            key = (() if output_names is None else tuple(output_names), replaced, *feeds)
-            call = self._calls.get(key)
-        except TypeError:
-            raise Error(_USAGE) from None
-        if call is None:
-            call = self._prepare(key[0], list(feeds), replaced)
-            self._calls = _with_entry(self._calls, key, call)
-        arrays = [convert(value.name, feeds.get(value.name), value.type) for value in call.inputs]
-        if call.shared_sizes:
-            check_shared_sizes(call.inputs, arrays, call.shared_sizes)
-        threads, watching = pool.threads.set(self._settings.threads), context.watch.set(watch)
-        try:
-            return call.program.run(arrays, for_caller=True)
+            return program.run(arrays, for_caller=True)
         finally:
             context.watch.reset(watching)
             pool.threads.reset(threads)
 
-    def _prepare(
-        self, output_names: Sequence[str] | None, fed_names: Sequence[str], replaced: Sequence[str] = ()
-    ) -> _Call:
-        graph = self._graph
-        for name in fed_names:
-            if name not in graph.values:
-                wanted = [info.name for info in self.get_inputs()]
-                hint = did_you_mean(name, wanted) or f" Its inputs are {wanted}."
-                raise Error(f"the graph has no input or value named {name!r}.{hint}")
-        outputs = [graph.value(name) for name in output_names] if output_names else list(graph.outputs)
-        fed = {graph.value(name) for name in fed_names}
-        nodes = needed_nodes(graph.nodes, outputs, fed)
-        used = {*outputs, *(value for node in nodes for value in node.operands)}
-        unfed = [value for value in graph.inputs if value in used and value not in fed]
-        defaults = {value: graph.defaults[value.name] for value in unfed if value.name in graph.defaults}
-        missing = [value for value in unfed if value not in defaults]
-        if needed := [value.name for value in missing if not isinstance(value.type, OptionalType)]:
-            raise Error(f"no feed was given for the input{'s' * (len(needed) > 1)} {', '.join(map(repr, needed))}")
-        inputs = [value for value in graph.values.values() if value in fed or value in missing]
-        key, replaces = (tuple(inputs), tuple(outputs), *replaced), dict(zip(outputs, map(graph.value, replaced)))
-        program = self._programs.get(key) or Program(
-            Problem(graph, inputs, outputs, self._settings, defaults, replaces)
-        )
-        self._programs = _with_entry(self._programs, key, program)
-        # Exporters reuse size names loosely, and a forward pass does not mind. A gradient was derived from them.
-        strict = any(node.is_gradient for node in nodes)
-        return _Call(program, inputs, shared_sizes(inputs) if strict else [])
+    def _program(self, outputs: Sequence[str] | None, fed: Iterable[str], replaced: tuple[str, ...] = ()) -> Program:
+        if isinstance(outputs, str):
+            raise Error(_USAGE)
+        try:
+            key = (() if outputs is None else tuple(outputs), tuple(fed), replaced)
+            program = self._calls.get(key)
+        except TypeError:
+            raise Error(_USAGE) from None
+        if program is None:
+            problem = self._pose(Request(*key))
+            program = self._programs.get(problem) or Program(self._model, problem, self._settings)
+            self._programs = _with_entry(self._programs, problem, program)
+            self._calls = _with_entry(self._calls, key, program)
+        return program
 
-    def _describe(self, value: Value) -> ValueInfo:
-        held = value.type.element if isinstance(value.type, OptionalType) else value.type
-        shape = [dims.public(size) for size in held.dims or ()] if isinstance(held, TensorType) else []
-        declared = self._graph.metadata.declared.get(value.name)
-        if isinstance(value.type, TensorType) and isinstance(declared, TensorType) and declared.dims is not None:
-            named = [dims.public(size) for size in declared.dims]
-            if not value.has_rank:
-                shape = named
-            elif len(named) == len(shape):  # declared sizes can be wrong, so they only name what inference left open
-                shape = [
-                    own if isinstance(own, int) or not isinstance(name, str) else name
-                    for own, name in zip(shape, named)
-                ]
-        return ValueInfo(value.name, value.type.onnx_name, shape)
+    def _pose(self, request: Request) -> Problem:
+        """The order of the feeds, and whether the outputs were named, do not make another entry in the cache."""
+        outputs = request.outputs or tuple(info.name for info in self._interface.outputs)
+        request = request._replace(outputs=outputs, fed=tuple(sorted(request.fed, key=repr)))
+        return self._model.remembered(request, lambda _: pose(self._model.graph, request))[0]
+
+
+def watch_for(timeout: float) -> Watch:
+    if not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise Error(f"timeout must be a number of seconds or None, not {timeout!r}")
+    return Watch(timeout)
+
+
+def _interface(graph: Graph) -> _Interface:
+    return _Interface(
+        *([_describe(graph, value) for value in side] for side in (required_inputs(graph), graph.outputs))
+    )
+
+
+def _describe(graph: Graph, value: Value) -> ValueInfo:
+    held = value.type.element if isinstance(value.type, OptionalType) else value.type
+    shape = [dims.public(size) for size in held.dims or ()] if isinstance(held, TensorType) else []
+    declared = graph.metadata.declared.get(value.name)
+    if isinstance(value.type, TensorType) and isinstance(declared, TensorType) and declared.dims is not None:
+        named = [dims.public(size) for size in declared.dims]
+        if not value.has_rank:
+            shape = named
+        elif len(named) == len(shape):  # declared sizes can be wrong, so they only name what inference left open
+            shape = [
+                own if isinstance(own, int) or not isinstance(name, str) else name for own, name in zip(shape, named)
+            ]
+    return ValueInfo(value.name, value.type.onnx_name, shape)
 
 
 def _with_entry(cache: dict[Any, T], key: Any, entry: T) -> dict[Any, T]:

@@ -53,8 +53,3 @@ def _count(node: Node) -> Dim | None:
 def _total(nodes: Sequence[Node]) -> int | None:
     counts = [count(node) for node in nodes]
     return None if None in counts else sum(filter(None, counts))
-
-
-def is_heavy(node: Node) -> bool:
-    """Whether each cell takes many operations, as in a convolution, so that the node dominates any fused with it."""
-    return callable(node.op.flops)

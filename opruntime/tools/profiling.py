@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opruntime.ir import Graph, Node
+from opruntime.ir import Graph
 from opruntime.runtime import Session
-from opruntime.runtime.context import Timing
+from opruntime.runtime.executor.context import Timing
+from opruntime.runtime.plan.launches import NodeInfo
 from opruntime.tools import flops, sizes
 
 
@@ -91,7 +92,7 @@ class Profiler:
         for trace in self._traces:
             calls = collections.defaultdict(list)  # a step in a loop's body runs many times
             for timing in trace:
-                calls[timing.kernel, *timing.nodes].append(timing)
+                calls[timing.kernel, id(timing.nodes)].append(timing)
             for key, timings in calls.items():
                 by_step[key].append(timings)
         steps = _slowest_first(_row(runs, self._shapes) for runs in by_step.values())
@@ -101,8 +102,8 @@ class Profiler:
 def _row(runs: Sequence[Sequence[Timing]], shapes: Mapping[str, Sequence[int]]) -> Row:
     timings = runs[-1]
     first, names = timings[0], _node_names(timings[0])
-    if first.kernel is None:
-        work = len(timings) * sum(flops.count(node, shapes) or 0 for node in first.nodes)
+    if first.node is not None:
+        work = len(timings) * (flops.count(first.node, shapes) or 0)
     else:
         work = sum(timing.flops for timing in timings)
     return Row(
@@ -116,16 +117,16 @@ def _row(runs: Sequence[Sequence[Timing]], shapes: Mapping[str, Sequence[int]]) 
     )
 
 
-def _leading_first(timing: Timing) -> list[Node]:
-    return sorted(timing.nodes, key=lambda node: not flops.is_heavy(node))
+def _leading_first(timing: Timing) -> list[NodeInfo]:
+    return sorted(timing.nodes, key=lambda node: not callable(node.op.flops))
 
 
 def _operator(timing: Timing) -> str:
-    return "+".join(dict.fromkeys(node.op.name for node in _leading_first(timing))) or "(copy)"
+    return "+".join(dict.fromkeys(node.operator for node in _leading_first(timing))) or "(copy)"
 
 
 def _node_names(timing: Timing) -> list[str]:
-    return list(dict.fromkeys(node.name or node.output.name for node in _leading_first(timing)))
+    return list(dict.fromkeys(node.name for node in _leading_first(timing)))
 
 
 def _tier(timing: Timing) -> str:

@@ -33,7 +33,7 @@ def test_the_first_node_that_differs_is_named(cli, write_model, monkeypatch, onl
         """Its optimised plan gets Cos wrong, or does so unless the value before it is fetched."""
 
         def run(self, names, feeds):
-            if self._settings.generates and not (only_when_fused and "a" in names):
+            if self._settings.kernels == "auto" and not (only_when_fused and "a" in names):
                 feeds = {**feeds, "b": np.zeros(4, np.float32)}
             return super().run(names, feeds)
 

@@ -55,4 +55,4 @@ def test_each_gradient_of_a_convolution_costs_what_it_does():
     b = opruntime.Builder()
     y = b.Conv(b.input("x", np.float32, [1, 4, 8, 8]), b.input("w", np.float32, [6, 4, 3, 3]))
     nodes = opruntime.grad(b.build(y=y), of={"y": "dy"}, wrt=["x", "w"]).nodes
-    assert [flops.count(node) for node in nodes if flops.is_heavy(node)] == [2 * 6 * 36 * 36] * 3
+    assert [flops.count(node) for node in nodes if callable(node.op.flops)] == [2 * 6 * 36 * 36] * 3

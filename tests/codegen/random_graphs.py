@@ -28,10 +28,12 @@ from opruntime.codegen import compiler, language, machine, schedules
 from opruntime.ir import TensorType
 from opruntime.ir.registry import as_tuple
 from opruntime.lowering.launchers import remaps
-from opruntime.runtime import native_step, program, table, tuning
-from opruntime.runtime.context import Settings
-from opruntime.runtime.numpy_step import bound_kernel
+from opruntime.runtime import model, program
+from opruntime.runtime.executor import native_steps, table
+from opruntime.runtime.executor.python_steps import bound_kernel
+from opruntime.runtime.planner import optimised, partition
 from tests.codegen.moves import random_graph
+from tests.runtime.models import numpy_kernel
 
 _GRAPHS_IN_A_PROCESS = 200  # compiled code is never unloaded
 _PATIENCE = 60  # seconds of CPU time for one case
@@ -77,7 +79,7 @@ def check_graph(seed, feed_count, tally):
         tuned = _session(twin, draft.randint(1, 3), folded_bytes)
         if isinstance(plain, opruntime.Error):
             return
-        assert not isinstance(tuned, opruntime.Error), f"only the tuned plan was refused: {tuned}"
+        assert not isinstance(tuned, opruntime.Error), f"only the optimised plan was refused: {tuned}"
         results = []
         for _ in range(feed_count if draft.symbolic else max(feed_count // 4, 2)):
             feeds = draft.feeds()
@@ -113,7 +115,7 @@ def _check_case(graph, plain, tuned, feeds, tally):
         tally["refused by both tiers"] += 1
         assert isinstance(actual, opruntime.Error), f"only the NumPy tier refused: {expected}"
         return None
-    assert not isinstance(actual, opruntime.Error), f"only the tuned plan refused: {actual}"
+    assert not isinstance(actual, opruntime.Error), f"only the optimised plan refused: {actual}"
     assert [y.dtype for y in actual] == [y.dtype for y in expected]
     for trial, spreads in enumerate(_spreads(graph, feeds, expected)):
         wrong = [_differences(got, wanted, 4 * spread) for got, wanted, spread in zip(actual, expected, spreads)]
@@ -188,7 +190,7 @@ def _run_disturbed(graph, noise, *feeds):
     arrays = {value: value.const for value in graph.constants} | dict(zip(graph.inputs, feeds))
     for node in graph.nodes:
         bodies = {name: functools.partial(_run_disturbed, body, noise) for name, body in node.subgraphs.items()}
-        compute = bound_kernel(node, bodies) if bodies else program.kernel_for(node, Settings(1, generates=False))
+        compute = bound_kernel(node, bodies) if bodies else numpy_kernel(node)
         inputs = [value and arrays[value] for value in node.inputs]
         for value, result in zip(node.outputs, as_tuple(compute(*inputs))):
             is_tensor = isinstance(value.type, TensorType)
@@ -223,7 +225,8 @@ def _generated_code(draft, tally):
     target = draft.choice(_machines())
     smallest_region = draft.choice([-1, -1, -1, -1, 200])  # the smaller ones fall to NumPy, so that stages alternate
     task_cycles = draft.choice([schedules.TASK_CYCLES, 100, 1])  # so that small problems are cut into many tasks too
-    make_plan, run_tuned, run_step = tuning.tuned_plan, program.Program._run_tuned, native_step.NativeStep.__call__
+    make_plan, run_optimised = optimised.optimised_plan, program.Program._run_optimised
+    run_step = native_steps.LinkedNativeStep.__call__
 
     def counted_plan(*arguments):
         try:
@@ -233,29 +236,31 @@ def _generated_code(draft, tally):
             raise
 
     def counted_run(*arguments):
-        outputs = run_tuned(*arguments)
-        tally["runs on the plain plan" if outputs is None else "runs on a tuned plan"] += 1
+        outputs = run_optimised(*arguments)
+        tally["runs on the reference plan" if isinstance(outputs, str) else "runs on an optimised plan"] += 1
         return outputs
 
     def counted_step(*arguments):
         tally["native calls"] += 1
         run_step(*arguments)
 
-    def counted_load(routine, target, load=compiler.load):
-        tally[f"uses of {type(routine).__name__}"] += 1
-        return load(routine, target)
+    def counted_load(routines, target, load_all=compiler.load_all):
+        tally.update(f"uses of {type(routine).__name__}" for routine in routines)
+        return load_all(routines, target)
 
     with (
-        mock.patch.object(compiler, "load", counted_load),
+        mock.patch.object(compiler, "load_all", counted_load),
         mock.patch.object(machine, "current", lambda: target),
         mock.patch.object(language.Function, "intrinsic", _in_host_instructions),
         mock.patch.object(schedules, "TASK_CYCLES", task_cycles),
         mock.patch.object(program, "TINY", 0),
         mock.patch.object(remaps, "SMALLEST_UNROLLED", draft.choice([0, 0, 2**60])),
-        mock.patch.object(program.Program, "_run_tuned", counted_run),
-        mock.patch.object(native_step.NativeStep, "__call__", counted_step),
+        mock.patch.object(program.Program, "_run_optimised", counted_run),
+        mock.patch.object(native_steps.LinkedNativeStep, "__call__", counted_step),
         mock.patch.object(table, "GUARD_BYTES", 256),
-        mock.patch.multiple(tuning, SMALLEST_REGION=smallest_region, tuned_plan=counted_plan),
+        mock.patch.object(partition, "SMALLEST_REGION", smallest_region),
+        mock.patch.object(optimised, "optimised_plan", counted_plan),
+        mock.patch.object(model, "CACHES_PLANS", False),
     ):
         yield
 

@@ -64,7 +64,7 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         return compiler.Compiled(0, tuple(getattr(function, "interface", ())))
 
     monkeypatch.setattr(machine, "current", lambda: AARCH64)
-    monkeypatch.setattr(compiler, "load", note)
+    monkeypatch.setattr(compiler, "load_all", lambda many, target: [note(routine, target) for routine in many])
     monkeypatch.setattr(team, "_callable", lambda routine, target: note(routine, target) and (lambda *words: None))
     graphs = [make() for make, _ in MODELS.values()] + [
         make_graph(others, floats(7, 24), np.ones((40, 9), np.uint8))[0]
@@ -98,7 +98,7 @@ def test_results_have_the_same_bits_on_every_run_and_thread_count(generated, nam
 def test_a_new_shape_compiles_nothing(monkeypatch, name):
     make, shapes = MODELS[name]
     session, plain = opruntime.Session(make(), threads=2), opruntime.Session(make(), kernels="numpy")
-    monkeypatch.setattr(compiler, "load", lambda routine, target: pytest.fail(f"{routine} was asked for"))
+    monkeypatch.setattr(compiler, "load_all", lambda many, target: pytest.fail(f"{many} were asked for"))
     for shape in shapes:
         feeds = {"x": floats(*shape)}
         assert_close(session.run(None, feeds), plain.run(None, feeds), 1e-4)

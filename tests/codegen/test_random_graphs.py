@@ -15,5 +15,5 @@ def test_the_tiers_agree(first):
     # Agreement means nothing if the cases were refused, excused, or run on the NumPy tier twice.
     assert tally["refused by both tiers"] < tally["cases"] / 4
     assert tally["ill-conditioned"] < tally["cases"] / 10
-    assert tally["runs on the plain plan"] < tally["cases"] / 10
+    assert tally["runs on the reference plan"] < tally["cases"] / 10
     assert tally["native calls"] > tally["cases"] / 2

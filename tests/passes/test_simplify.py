@@ -6,8 +6,7 @@ import pytest
 import opruntime
 from opruntime.ir.rewriting import rewrite
 from opruntime.passes.simplify import Simplifier
-from opruntime.runtime.context import Settings
-from opruntime.runtime.program import kernel_for
+from tests.runtime.models import numpy_kernel
 from tests.support import assert_close, make_graph, normal
 
 X, W = normal(1, 2, 9, 9), normal(3, 2, 3, 3)
@@ -18,7 +17,7 @@ def interpret(graph, feeds):
     """Run each node's kernel, with no plan and so no simplifier."""
     arrays = {value: feeds.get(value.name, value.const) for value in (*graph.inputs, *graph.constants)}
     for node in graph.nodes:
-        results = kernel_for(node, Settings(1, generates=False))(*(x and arrays[x] for x in node.inputs))
+        results = numpy_kernel(node)(*(x and arrays[x] for x in node.inputs))
         arrays.update(zip(node.outputs, results if isinstance(results, tuple) else [results]))
     return [arrays[value] for value in graph.outputs]
 

@@ -9,6 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import opruntime
+from opruntime.runtime import program
+from opruntime.runtime.executor.context import Resources
+from opruntime.runtime.executor.weights import WeightStore
 
 W = np.random.default_rng(0).standard_normal((48, 40), np.float32)
 
@@ -34,6 +37,11 @@ def endless_loop():
     body.input("iteration", np.int64, [])
     condition, state = body.input("condition", np.bool_, []), body.input("state", np.float32, [4])
     return b.build(y=b.Loop(None, b.input("go", np.bool_, []), x, body=body.build(condition, state)))
+
+
+def numpy_kernel(node):
+    """The node as a function of its input arrays."""
+    return program.kernel_for(node, [None] * len(node.inputs), program.Settings("numpy", Resources(1, WeightStore())))
 
 
 def run_script(source, **environment):

@@ -93,14 +93,17 @@ def test_workers_fall_asleep_and_never_hold_up_the_exit():
     assert printed == "idle\n"
 
 
-def test_a_dropped_session_frees_large_weights_without_waiting_for_the_collector():
+def test_dropped_sessions_do_not_wait_for_the_collector():
     b = opruntime.Builder()
     table = b.constant(np.zeros((2**12, 2**13), np.float32))
-    session = opruntime.Session(b.build(y=b.Gather(table, b.input("id", np.int64, []))), kernels="numpy")
-    weight = weakref.ref(table.const)
+    session = opruntime.Session(b.build(y=b.Gather(table, b.input("id", np.int64, [None])) @ rows(2**13)))
+    weight, store = weakref.ref(table.const), weakref.ref(session._settings.resources.weights)
     gc.disable()
     try:
+        session.run(None, {"id": [1, 2]})
         del b, table, session
+        assert store() is None
+        opruntime.Session(layer())
         assert weight() is None
     finally:
         gc.enable()

@@ -6,7 +6,7 @@ import pytest
 
 import opruntime
 from opruntime import SGD, AdamW, Error, Trainer
-from opruntime.runtime import plan
+from opruntime.runtime.executor.executable import Executable
 from tests.support import assert_close, normal, run_graph, run_onnxruntime
 from tests.training.models import assert_same_bits, classifier, examples
 
@@ -78,7 +78,7 @@ def test_fit_shows_progress_on_a_terminal(monkeypatch):
 
 def test_steps_do_not_plan_again(kernels, monkeypatch):
     trainer = Trainer(classifier(hidden=2048, dropout=True), "cross_entropy", kernels=kernels)
-    monkeypatch.setattr(plan.Plan, "__init__", lambda *_: pytest.fail("it planned again"))
+    monkeypatch.setattr(Executable, "__init__", lambda *_: pytest.fail("it planned again"))
     for batch in (8, 3, 1, 40):
         trainer.step(examples(batch), learning_rate=0.01 / batch)
     assert trainer.steps == 4

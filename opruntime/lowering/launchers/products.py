@@ -59,7 +59,6 @@ def _packed(r: Lowering, b: View, batch_rank: int, tile: Tile) -> Packed:
     if b.dims[-1] == tile.width and source.strides[batch_rank:] == target.strides[batch_rank:]:
         return Packed(source, tile, batch_rank)  # a single panel, already in the tile's layout
     launch = _pack_launch(r, source, target, batch_rank, b.dims[-1])
-    launch.packs = b, target, batch_rank
     r.launch(launch, [target])
     return Packed(target, tile, batch_rank)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.codegen.machine import CACHE_LINE
 from opruntime.kernels import memory
-from opruntime.runtime import table
+from opruntime.runtime.executor import table
 
 _CANARY = 0xFF  # as a float it is NaN, so reading it shows too
 

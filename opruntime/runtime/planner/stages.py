@@ -5,11 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from opruntime.ir import Node, Value, dims
-from opruntime.ir.dims import Atom
-from opruntime.ir.inference import SMALL
-from opruntime.ir.types import BOOL, INT64
+from opruntime.ir.dims import Atom, symbols_in
 from opruntime.lowering.registry import rule_of
-from opruntime.runtime.sizes import symbols_in
 
 
 @dataclass
@@ -23,17 +20,17 @@ class Stage:
 
 
 def _reads(node: Node, native: bool) -> list[Value]:
-    if all(map(is_formula, node.outputs)):
+    if all(map(follows_sizes, node.outputs)):
         return []
     return rule_of(node).data(node) if native else list(node.operands)
 
 
 def symbols_of(value: Value) -> set[Atom]:
     shape = symbols_in(value.dims) if value.has_rank else set()
-    return shape | symbols_in(value.items or ()) if is_formula(value) else shape
+    return shape | symbols_in(value.items or ()) if follows_sizes(value) else shape
 
 
-def is_formula(value: Value) -> bool:
+def follows_sizes(value: Value) -> bool:
     """Whether the value follows from the run's sizes alone."""
     return value.producer is not None and value.contents is not None and value.const is None
 
@@ -43,7 +40,7 @@ def decided_by_sizes(nodes: Sequence[Node]) -> dict[Value, set[Atom]]:
     decided: dict[Value, set[Atom]] = {}
     for node in nodes:
         computed = [value for value in node.operands if not value.is_constant]
-        if all(map(is_formula, node.outputs)):
+        if all(map(follows_sizes, node.outputs)):
             decided.update((value, symbols_of(value)) for value in node.outputs)
         elif (
             all(value in decided for value in computed) and not node.is_random and all(v.has_rank for v in node.outputs)
@@ -67,16 +64,16 @@ def cut_into_stages(
     nodes: Sequence[Node], roots: Sequence[Value], definers: Mapping[Atom, Node], can_lower: Callable[[Node], bool]
 ) -> list[Stage]:
     """The nodes that the roots need, each in the earliest stage of its kind. Even stages are NumPy's."""
-    defining, live = set(definers.values()), set(roots)
+    live = set(roots)
     kept: list[tuple[Node, bool, list[Value]]] = []
     for node in reversed(nodes):
         if live.isdisjoint(node.outputs):
             continue
-        formula = all(map(is_formula, node.outputs))
-        native = not formula and node not in defining and not _is_bookkeeping(node) and can_lower(node)
+        is_sizes = all(map(follows_sizes, node.outputs))
+        native = not is_sizes and can_lower(node)
         read = _reads(node, native)
         if definers:
-            shaping = (*node.outputs, *(() if formula else node.operands))
+            shaping = (*node.outputs, *(() if is_sizes else node.operands))
             symbols = set().union(*map(symbols_of, shaping)) & definers.keys()
             read += [definers[symbol].output for symbol in symbols if definers[symbol] is not node]
         live.update(read)
@@ -99,10 +96,3 @@ def cut_into_stages(
     for node, _, _ in reversed(kept):
         stages[stage_of[node.output]].append(node)
     return [Stage(stages[stage], stage % 2 == 1) for stage in sorted(stages)]
-
-
-def _is_bookkeeping(node: Node) -> bool:
-    """Arithmetic on a few indices, which should not open a native stage that NumPy must then wait for."""
-    tensors = (*node.operands, *node.outputs)
-    small = (v.has_rank and v.dtype in (INT64, BOOL) and dims.at_least(SMALL, dims.product(v.dims)) for v in tensors)
-    return all(small) and any(value.dtype == INT64 for value in tensors)

@@ -1,0 +1,89 @@
+"""A linked plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opruntime.codegen.machine import Machine
+from opruntime.ir import Node
+from opruntime.kernels import mapped_files
+from opruntime.runtime.executor.context import Resources, Watch
+from opruntime.runtime.executor.ownership import owned
+from opruntime.runtime.executor.python_steps import LinkedStep, link_numpy_step, link_sizes_step
+from opruntime.runtime.executor.sizes import Sizes, link_check
+from opruntime.runtime.plan.constants import Constants
+from opruntime.runtime.plan.steps import NativeStep, NumpyStep, Plan
+
+KernelMaker: TypeAlias = Callable[[Node, Sequence[Any]], Callable[..., Any]]
+"""(node, those of its inputs that are constant, with None for the others) -> a function of all its inputs."""
+
+
+class Executable:
+    """Making it compiles the kernels and packs the weights. Any number of threads may then run it at once."""
+
+    def __init__(
+        self, plan: Plan, constants: Constants, resources: Resources, machine: Machine | None, kernel_for: KernelMaker
+    ) -> None:
+        self.plan, self._inputs = plan, slice(1, 1 + len(plan.input_names))
+        native = None
+        if any(plan.launches):
+            from opruntime.runtime.executor import native_steps
+
+            assert machine is not None
+            native = native_steps.Native(plan, machine, resources.threads)
+        self._for_kernels, preset = resources.weights.link(plan, constants, native.set_up if native else None)
+        self._files = mapped_files.mapped_under([*self._for_kernels.values(), *preset.values()])
+        self._registers: list[Any] = [None] * plan.register_count
+        for register, number in plan.preset:
+            self._registers[register] = preset[number]
+        addresses = {number: array.ctypes.data for number, array in self._for_kernels.items()}
+        self.kernels: list[Callable[..., Any]] = []
+        """Those of the NumPy steps."""
+        linked: list[LinkedStep] = []
+        for step in plan.steps:
+            if isinstance(step, NativeStep):
+                assert native is not None
+                linked.append(native_steps.LinkedNativeStep(step, native, addresses, resources.workspaces))
+            elif isinstance(step, NumpyStep):
+                self.kernels.append(kernel_for(step.node, [self._registers[at] for at in step.reads]))
+                linked.append(link_numpy_step(step, self.kernels[-1]))
+            else:
+                linked.append(link_sizes_step(step))
+        self._entry = plan.entry and link_check(plan.entry)
+        self._steps = list(zip(linked, _last_uses(plan)))
+        written = {register for step in plan.steps for register in step.writes}
+        has_fresh_outputs = len(written.intersection(plan.outputs)) == len(plan.outputs)
+        self._is_native = has_fresh_outputs and all(isinstance(step, NativeStep) for step in plan.steps)
+
+    def run(self, inputs: Sequence[Any], sizes: Sizes, watch: Watch | None, for_caller: bool) -> list[Any]:
+        """`sizes` receives the run's. Outputs `for_caller` share memory with nothing; others may be views."""
+        if self._is_native:
+            return self._run(inputs, sizes, watch)
+        with np.errstate(all="ignore"):
+            outputs = self._run(inputs, sizes, watch)
+        return owned(outputs, inputs) if for_caller else outputs
+
+    def _run(self, inputs: Sequence[Any], sizes: Sizes, watch: Watch | None) -> list[Any]:
+        for file in self._files:
+            file.check()
+        values = self._registers.copy()
+        values[self._inputs] = inputs
+        if self._entry:
+            self._entry(values, sizes)
+        for step, dropped in self._steps:
+            step(values, sizes, watch)
+            for register in dropped:
+                values[register] = None
+        return [values[register] for register in self.plan.outputs]
+
+
+def _last_uses(plan: Plan) -> list[list[int]]:
+    """For each step, the registers that no later one needs."""
+    last = {register: index for index, step in enumerate(plan.steps) for register in (*step.reads, *step.writes)}
+    dropped: list[list[int]] = [[] for _ in plan.steps]
+    for register in last.keys() - set(plan.outputs):
+        dropped[last[register]].append(register)
+    return dropped

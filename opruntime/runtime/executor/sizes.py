@@ -1,0 +1,73 @@
+"""A run's sizes: binding symbols to the shapes that turn up, and checking a plan's assumptions about them."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from opruntime.ir import dims
+from opruntime.ir.assumptions import Guard
+from opruntime.ir.dims import Atom, symbols_in
+from opruntime.runtime.executor.context import BeyondKernelError, PlanDoesNotApplyError
+from opruntime.runtime.plan.steps import ShapeCheck
+
+Sizes: TypeAlias = dict[Atom, int]
+T = TypeVar("T")
+
+MOST_REMEMBERED = 128
+"""Sets of sizes for each step. More would let memory grow with the shapes that a server has seen."""
+
+
+class PerSizes(Generic[T]):
+    """Something that depends only on some symbols, worked out once for each set of their values.
+
+    `compute` should not refer to the owner, since a cycle would keep the owner's memory until Python collects it.
+    """
+
+    def __init__(self, symbols: Iterable[Atom], compute: Callable[[Sizes], T], most: int = MOST_REMEMBERED) -> None:
+        symbols = tuple(symbols)
+        self._key = operator.itemgetter(*symbols) if symbols else lambda sizes: None
+        self._compute, self._most = compute, most
+        self._known: dict[Any, T] = {}
+
+    def __call__(self, sizes: Sizes) -> T:
+        key = self._key(sizes)
+        found = self._known.get(key)
+        if found is None:
+            try:
+                found = self._compute(sizes)
+            except ZeroDivisionError:
+                raise PlanDoesNotApplyError from None
+            except (OverflowError, MemoryError):
+                raise BeyondKernelError("a stride or a table is beyond reason") from None
+            if len(self._known) >= self._most:
+                self._known = dict(list(self._known.items())[self._most // 4 :])
+            self._known[key] = found
+        return found
+
+
+def link_check(check: ShapeCheck) -> Callable[[Sequence[Any], Sizes], None]:
+    """A function of the registers that adds to the sizes, or says that the plan does not apply."""
+    registers, bindings, guards = check.registers, check.bindings, check.guards
+    distinct = dict.fromkeys(check.shapes)  # a decoder has dozens of caches alike
+    guarded = [guard.size for guard in guards]
+
+    def expect(sizes: Sizes) -> list[tuple[int, ...]] | bool:
+        if not all(map(Guard.holds, guards, dims.evaluate_all(guarded, sizes))):
+            return False
+        shapes = [tuple(dims.evaluate_all(shape, sizes)) for shape in distinct]
+        return [shapes[number] for number in numbers]
+
+    numbers = list(map({shape: number for number, shape in enumerate(distinct)}.__getitem__, check.shapes))
+    expected = PerSizes(symbols_in([*guarded, *(size for shape in distinct for size in shape)]), expect)
+
+    def run(values: Sequence[Any], sizes: Sizes) -> None:
+        shapes = [values[register].shape for register in registers]
+        try:
+            for position, axis, symbol in bindings:
+                sizes[symbol] = shapes[position][axis]
+        except IndexError:
+            raise PlanDoesNotApplyError from None
+        if shapes != expected(sizes):
+            raise PlanDoesNotApplyError
+
+    return run

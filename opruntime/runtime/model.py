@@ -1,0 +1,137 @@
+"""A graph as plans know it: its weights by number, and the cache of what has been worked out from it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opruntime import cache, limits
+from opruntime.ir import Graph, Operator, Value
+from opruntime.kernels import digests, mapped_files
+from opruntime.runtime.plan.constants import LARGEST_LITERAL, Constants, memory_of
+
+T = TypeVar("T")
+
+CACHES_PLANS = True
+"""Tests that change how plans are made switch this off."""
+
+_FEWEST_NODES = 16  # a smaller graph that is already in memory is planned as quickly as its plan is read
+_MOST_FOLDED_BYTES = 1 << 26  # in an entry; reading more would take about as long as folding again
+
+
+class Model:
+    """`bound` gives data to some of the graph's inputs, as a subgraph gets the constants that it captures."""
+
+    def __init__(self, graph: Graph, bound: Mapping[str, np.ndarray] | None = None) -> None:
+        self.graph, self._bound = graph, bound or {}
+
+    @property
+    def defaults(self) -> Mapping[str, np.ndarray]:
+        return {**self.graph.defaults, **self._bound}
+
+    @functools.cached_property
+    def weights(self) -> list[np.ndarray]:
+        return [*self.graph.arrays, *self._bound.values()]
+
+    def check_files(self) -> None:
+        """An Error if a file that holds weights has been overwritten."""
+        for file in self._files:
+            file.check()
+
+    @functools.cached_property
+    def _files(self) -> list[mapped_files.MappedFile]:
+        return mapped_files.mapped_under(self.weights)
+
+    def remembered(self, key: tuple[Any, ...], make: Callable[[Constants], T]) -> tuple[T, Constants]:
+        """What `make` gives for this graph and key, from the cache if it is there, and the constants that it names."""
+        name = self._entry_name(key)
+        if name is not None and (entry := cache.read(name, "plans")) is not None:
+            with contextlib.suppress(Exception):  # whatever is wrong with it, it can be made again
+                folded, pickled = pickle.loads(entry)
+                constants = Constants(self.weights, folded)
+                return _Reader(pickled, constants).load(), constants
+        constants = Constants(self.weights)
+        made = make(constants)
+        if name is not None:
+            _store(name, made, constants)
+        return made, constants
+
+    def _entry_name(self, key: tuple[Any, ...]) -> str | None:
+        if not CACHES_PLANS or self._fingerprint is None:
+            return None
+        settings = limits.tensor_bytes, limits.folded_bytes, limits.nesting_depth
+        return "p" + hashlib.sha256(repr((cache.version(), self._fingerprint, settings, key)).encode()).hexdigest()
+
+    @functools.cached_property
+    def _fingerprint(self) -> str | None:
+        """Equal only for graphs that compute the same, under the same names. None if plans are not to be cached."""
+        if self.graph.digest is not None and not self._bound:
+            return self.graph.digest
+        if len(self.graph.nodes) < _FEWEST_NODES:
+            return None
+        stream = io.BytesIO()
+        try:
+            _Fingerprinter(stream).dump((self.graph, self._bound))
+        except pickle.PicklingError:
+            return None
+        return hashlib.sha256(stream.getbuffer()).hexdigest()
+
+
+class _Fingerprinter(pickle.Pickler):
+    """Writes down what decides a graph's plans, with digests in place of arrays. Nothing ever reads it back."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            data = item.tolist() if item.dtype.hasobject else digests.of_bytes(memory_of(item))
+            return tuple, ((item.dtype, item.shape, item.strides, data),)
+        if isinstance(item, Operator) and item.custom:
+            raise pickle.PicklingError("a program's own functions may have changed")
+        return (tuple, (_outline(item),)) if isinstance(item, Graph) else NotImplemented
+
+
+def _outline(graph: Graph) -> tuple[Any, ...]:
+    """The other values' types follow from these, and a name stands for one value."""
+
+    def names(values: tuple[Value | None, ...]) -> list[str | None]:
+        return [None if value is None else value.name for value in values]
+
+    given = [(value.name, value.type, value.contents) for value in (*graph.inputs, *graph.constants)]
+    nodes = [(n.op, names(n.inputs), n.attrs, n.name, names(n.outputs), n.is_gradient) for n in graph.nodes]
+    return len(graph.inputs), given, nodes, names(graph.outputs), graph.defaults
+
+
+def _store(name: str, made: object, constants: Constants) -> None:
+    if sum(memory.size for memory in constants.folded.values()) <= _MOST_FOLDED_BYTES:
+        stream = io.BytesIO()
+        _Writer(stream, constants).dump(made)
+        cache.write(name, pickle.dumps((constants.folded, stream.getvalue())), "plans")
+
+
+class _Writer(pickle.Pickler):
+    """A subgraph among a node's attributes has arrays of its own, which are named as a plan's constants are."""
+
+    def __init__(self, stream: io.BytesIO, constants: Constants) -> None:
+        super().__init__(stream)
+        self._constants = constants
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, np.ndarray) and item.nbytes > LARGEST_LITERAL:
+            return Constants.array, (self._constants.describe(item),)
+        return NotImplemented
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, pickled: bytes, constants: Constants) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._constants = constants
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._constants.array if found is Constants.array else found

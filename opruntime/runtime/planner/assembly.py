@@ -1,0 +1,115 @@
+"""The last part of making an optimised plan: its nodes and regions become steps, and its assumptions guards."""
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from opruntime.errors import Error
+from opruntime.ir import Value, dims
+from opruntime.ir.assumptions import Assumptions, Guard
+from opruntime.ir.dims import Atom, symbols_in
+from opruntime.lowering.region import Region
+from opruntime.runtime.plan.constants import Constants
+from opruntime.runtime.plan.launches import Tensor
+from opruntime.runtime.plan.steps import NumpyStep, Plan, ShapeCheck, SizesStep, Step
+from opruntime.runtime.planner.partition import OnNumpy
+from opruntime.runtime.planner.regions import Regions
+from opruntime.runtime.planner.registers import Registers
+from opruntime.runtime.planner.simplifying import Simplified
+from opruntime.runtime.planner.stages import decided_by_sizes, follows_sizes
+
+_ENTRY = -1
+
+
+class Assembler:
+    """Adds steps in the order in which they run, keeping track of the symbols that a run has bound by then."""
+
+    def __init__(self, graph: Simplified, assumptions: Assumptions, constants: Constants) -> None:
+        self._graph, self._assumptions = graph, assumptions
+        self._registers = Registers(graph.inputs, constants)
+        self._regions = Regions(self._registers, assumptions.estimate)
+        self._steps: list[Step] = []
+        self._computed: set[Value] = set()
+        self._binders: dict[Atom, int] = {}
+        """The position of the step whose check binds each symbol."""
+        self._decided_by_sizes: dict[Value, set[Atom]] = {}
+
+    def plan(self, parts: Sequence[OnNumpy | Region], replacements: Sequence[tuple[Value, Value]]) -> Plan:
+        """`replacements` pairs outputs with the inputs that they may be written over."""
+        graph = self._graph
+        if any(isinstance(part, OnNumpy) for part in parts):
+            self._decided_by_sizes = decided_by_sizes(graph.nodes)
+        entry = self._check(graph.inputs, _ENTRY)
+        for part in parts:
+            if isinstance(part, Region):
+                # Once an input is overwritten, the run cannot start again.
+                self._add_region(part, replacements if part is parts[-1] else ())
+            elif not all(map(follows_sizes, part.node.outputs)):
+                self._add_node(part)
+        self._add_shape_vectors(graph.outputs)
+        guards = self._place_guards()
+        entry = entry._replace(guards=tuple(guards.pop(_ENTRY, ())))
+        for position, placed in guards.items():
+            step = self._steps[position]
+            assert isinstance(step, NumpyStep) and step.check is not None
+            self._steps[position] = NumpyStep(**{**vars(step), "check": step.check._replace(guards=tuple(placed))})
+        return self._registers.plan(self._steps, graph.outputs, self._regions.setup, entry)
+
+    def _add_region(self, region: Region, replacements: Sequence[tuple[Value, Value]]) -> None:
+        if not region.launches:
+            return
+        self._add_shape_vectors(region.inputs)
+        registers = self._registers
+        if replacements:  # an earlier step or the caller may still see the input
+            seen = {at for step in self._steps for at in step.reads} | {registers[y] for y in self._graph.outputs}
+            replacements = [(y, x) for y, x in replacements if registers[x] not in seen]
+        step, symbols = self._regions.step(region, self._binders.keys(), replacements)
+        self._require_known(symbols)
+        self._steps.append(step)
+
+    def _add_node(self, part: OnNumpy) -> None:
+        node = part.node
+        self._add_shape_vectors(node.operands)
+        check = self._check(node.outputs, len(self._steps))
+        self._require_known(symbols_in(size for shape in check.shapes for size in shape))
+        self._computed.update(node.outputs)
+        symbols = self._decided_by_sizes.get(node.output)
+        # Such a step is skipped on later runs, so it cannot be the one that binds a symbol.
+        decided_by = None if symbols is None or check.bindings else tuple(sorted(symbols, key=lambda s: s.serial))
+        self._steps.append(
+            self._registers.numpy_step(
+                node, reason=part.reason, is_fallback=part.is_fallback, check=check, decided_by=decided_by
+            )
+        )
+
+    def _add_shape_vectors(self, values: Iterable[Value]) -> None:
+        """Those among the values are worked out from the sizes, when something first reads them."""
+        for value in values:
+            if follows_sizes(value) and value not in self._computed:
+                self._computed.add(value)
+                self._require_known(symbols_in(value.items or ()))
+                tensor = Tensor(value.dtype, value.dims)
+                self._steps.append(SizesStep((self._registers[value],), tensor, value.items or ()))
+
+    def _check(self, values: Sequence[Value], step: int) -> ShapeCheck:
+        """Symbols that no earlier check has bound are bound by this one."""
+        tensors, bindings = [value for value in values if value.has_rank], []
+        for position, value in enumerate(tensors):
+            for axis, size in enumerate(value.dims):
+                if (symbol := dims.as_symbol(size)) is not None and symbol not in self._binders:
+                    self._binders[symbol] = step
+                    bindings.append((position, axis, symbol))
+        registers = tuple(self._registers[value] for value in tensors)
+        return ShapeCheck(registers, tuple(value.dims for value in tensors), tuple(bindings))
+
+    def _require_known(self, symbols: set[Atom]) -> None:
+        if not symbols <= self._binders.keys():
+            raise Error("a size is needed before any tensor shows it")
+
+    def _place_guards(self) -> dict[int, list[Guard]]:
+        """Each guard goes to the check that binds the last of its symbols."""
+        placed = collections.defaultdict(list)
+        for guard in self._assumptions.guards:
+            involved = dims.symbols(guard.size)
+            if involved <= self._binders.keys():  # the others are about nodes that turned out not to be needed
+                placed[max(map(self._binders.__getitem__, involved))].append(guard)
+        return placed

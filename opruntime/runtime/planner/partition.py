@@ -1,0 +1,117 @@
+"""A graph as regions of generated code, and the nodes between them that NumPy runs, each with its reason."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from opruntime.codegen.machine import Machine
+from opruntime.ir import Node, Value, dims
+from opruntime.ir.assumptions import Assumptions
+from opruntime.ir.dims import Atom, symbols_in
+from opruntime.ir.inference import SMALL
+from opruntime.ir.types import BOOL, INT64
+from opruntime.lowering.region import Region, lower_region
+from opruntime.lowering.registry import rule_of, why_not_generated
+from opruntime.runtime.planner.simplifying import Simplified, check_static_sizes
+from opruntime.runtime.planner.stages import Stage, cut_into_stages, find_definers
+
+SMALLEST_REGION = 1024
+"""Elements in a region's largest tensor below which a few NumPy calls are as quick, and need no compiling."""
+_FEW_NODES = 8  # a region with more is worth generating however small its tensors are
+_ROOM_TO_GROW = 256  # a batch is guessed to be 1, but the same plan serves thousands of rows
+
+
+class OnNumpy(NamedTuple):
+    node: Node
+    reason: str
+    is_fallback: bool = True
+
+
+def partition(
+    graph: Simplified, machine: Machine, assumptions: Assumptions, however_small: bool
+) -> list[OnNumpy | Region]:
+    known = symbols_in(size for value in graph.inputs if value.has_rank for size in value.dims)
+    definers = find_definers(graph.nodes, known)
+    # An assumption about a size that only a run can tell keeps the node that tells it.
+    guarded = symbols_in(guard.size for guard in assumptions.guards) & definers.keys()
+    roots = [*graph.outputs, *(node.output for symbol, node in definers.items() if symbol in guarded)]
+    refusals, outputs = _Refusals(definers, assumptions), set(graph.outputs)
+    nodes: Sequence[Node] = graph.nodes
+    parts: list[OnNumpy | Region] = []
+    orders: dict[Value, Sequence[int]] = {}
+    while nodes:
+        stages = cut_into_stages(nodes, roots, definers, lambda node: refusals[node] is None)
+        native = [] if however_small else [stage for stage in stages if stage.is_native]
+        if small := [stage for stage in native if not _is_worth_generating(stage, outputs, assumptions)]:
+            refusals.add({node: "too small to be worth generating" for stage in small for node in stage.nodes})
+            continue
+        check_static_sizes([node for stage in stages for node in stage.nodes])
+        waiting = set[Node]()
+        for index, (stage, leaving) in enumerate(zip(stages, _leaving(stages, graph.outputs))):
+            if not stage.is_native:
+                parts += [refusals[node] or OnNumpy(node, "") for node in stage.nodes]
+                continue
+            region = lower_region(stage.nodes, leaving, outputs, orders, machine, assumptions)
+            parts.append(region)
+            if region.refused:  # what is lowered stays, and the rest is cut into stages again
+                refusals.add(region.refused)
+                waiting = {*region.refused, *region.left_over}.union(*(later.nodes for later in stages[index + 1 :]))
+                break
+        nodes = [node for node in nodes if node in waiting]
+    return parts
+
+
+class _Refusals(dict[Node, OnNumpy | None]):
+    """For each node, why NumPy runs it, or None."""
+
+    def __init__(self, definers: Mapping[Atom, Node], assumptions: Assumptions) -> None:
+        self._defining, self._assumptions = set(definers.values()), assumptions
+
+    def add(self, reasons: Mapping[Node, str]) -> None:
+        self.update((node, OnNumpy(node, reason)) for node, reason in reasons.items())
+
+    def __missing__(self, node: Node) -> OnNumpy | None:
+        self[node] = refusal = self._decide(node)
+        return refusal
+
+    def _decide(self, node: Node) -> OnNumpy | None:
+        if _is_bookkeeping(node):
+            return OnNumpy(node, "arithmetic on a few indices", is_fallback=False)
+        if node in self._defining:
+            reason: str | None = "the shape of its result depends on the data"
+        elif (reason := why_not_generated(node, self._assumptions)) is None:
+            return None
+        if node.subgraphs:
+            return OnNumpy(node, f"it runs the plans of its subgraphs ({reason})", is_fallback=False)
+        if node.op.kernel is None:
+            return OnNumpy(node, "it is planned once a run has shown its inputs", is_fallback=False)
+        return OnNumpy(node, reason or "", not all(value.has_rank and 0 in value.dims for value in node.outputs))
+
+
+def _is_bookkeeping(node: Node) -> bool:
+    """It should not open a native stage that NumPy must then wait for."""
+    tensors = (*node.operands, *node.outputs)
+    small = (v.has_rank and v.dtype in (INT64, BOOL) and dims.at_least(SMALL, dims.product(v.dims)) for v in tensors)
+    return all(small) and any(value.dtype == INT64 for value in tensors)
+
+
+def _leaving(stages: Sequence[Stage], outputs: Sequence[Value]) -> Iterator[list[Value]]:
+    """For each stage, the values that it makes for later ones or for the caller."""
+    last_use: dict[Value, int] = collections.defaultdict(int)
+    for index, stage in enumerate(stages[1:], 1):
+        last_use.update(dict.fromkeys(stage.reads, index))
+    last_use.update(dict.fromkeys(outputs, len(stages)))
+    for index, stage in enumerate(stages):
+        yield [value for node in stage.nodes for value in node.outputs if last_use[value] > index]
+
+
+def _is_worth_generating(stage: Stage, outputs: set[Value], assumptions: Assumptions) -> bool:
+    """Views cost NumPy nothing either, unless one that moves its axes must be copied for the caller."""
+    copies = any(node.output in outputs for node in stage.nodes)
+    computing = [n for n in stage.nodes if rule_of(n).kind != "view" or (copies and "perm" in n.attrs)]
+    if len(computing) > _FEW_NODES:
+        return True
+    tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
+    sizes = [dims.product(value.dims) for value in tensors]
+    largest = max((n if isinstance(n, int) else assumptions.estimate(n) * _ROOM_TO_GROW for n in sizes), default=-1)
+    return largest >= SMALLEST_REGION

@@ -1,0 +1,124 @@
+"""What is to be planned: some outputs of a graph, given some of its values. It is plain data, and is cached."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from opruntime.errors import Error, did_you_mean
+from opruntime.ir import Graph, Node, OptionalType, Type, Value
+from opruntime.ir.dims import symbols_in
+from opruntime.ir.graph import needed_nodes
+from opruntime.ir.types import BOOL
+from opruntime.runtime.feeds import SharedSize, shared_sizes
+
+_MOST_SWITCHES = 3
+
+
+class Request(NamedTuple):
+    """What a caller asks of a Session."""
+
+    outputs: tuple[str, ...]
+    """None of them means the graph's own."""
+    fed: tuple[str, ...]
+    replaced: tuple[str, ...] = ()
+    """For each output, the feed that it may be written over."""
+
+
+class Problem(NamedTuple):
+    inputs: tuple[str, ...]
+    types: tuple[Type, ...]
+    outputs: tuple[str, ...]
+    replaced: tuple[str, ...]
+    shared_sizes: tuple[SharedSize, ...]
+    """Axes of the inputs that a run must find equal."""
+    switches: tuple[int, ...]
+    """The positions of the single booleans that choose a branch. Each choice gets plans of its own."""
+    runs_once: bool
+    """Whether a node has an effect outside the run, so that no plan may reorder it or start again."""
+    most_elements: int
+    """Of any tensor, leaving out its symbolic axes."""
+    most_growing: int
+    """The same, among the tensors that have symbolic axes."""
+
+
+class Variant(NamedTuple):
+    """What a plan takes as given about its inputs, beyond their types. Inputs are named by position."""
+
+    ranks: tuple[tuple[int, int], ...] = ()
+    """Of those whose rank is open."""
+    switches: tuple[tuple[int, bool], ...] = ()
+    empty: tuple[tuple[int, int], ...] = ()
+    """The axes of length 0, such as those of a decoder's first cache."""
+
+
+def required_inputs(graph: Graph) -> list[Value]:
+    return [value for value in graph.inputs if value.name not in graph.defaults]
+
+
+def pose(graph: Graph, request: Request) -> Problem:
+    """Check a caller's names, and find the inputs that they imply."""
+    for name in request.fed:
+        if name not in graph.values:
+            wanted = [value.name for value in required_inputs(graph)]
+            hint = did_you_mean(name, wanted) or f" Its inputs are {wanted}."
+            raise Error(f"the graph has no input or value named {name!r}.{hint}")
+    outputs = [graph.value(name) for name in request.outputs] or list(graph.outputs)
+    fed = set(map(graph.value, request.fed))
+    nodes = needed_nodes(graph.nodes, outputs, fed)
+    used = {*outputs, *(value for node in nodes for value in node.inputs)}
+    missing = [value for value in required_inputs(graph) if value in used and value not in fed]
+    if needed := [value.name for value in missing if not isinstance(value.type, OptionalType)]:
+        raise Error(f"no feed was given for the input{'s' * (len(needed) > 1)} {', '.join(map(repr, needed))}")
+    fed.update(missing)
+    inputs = [value for value in graph.values.values() if value in fed]
+    problem = survey(nodes, inputs, outputs)._replace(replaced=request.replaced)
+    # Exporters reuse size names loosely, and a forward pass does not mind. A gradient was derived from them.
+    is_strict = any(node.is_gradient for node in nodes)
+    return problem._replace(shared_sizes=tuple(shared_sizes(inputs))) if is_strict else problem
+
+
+def survey(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Problem:
+    """The problem of computing the outputs by these nodes."""
+    tensors = {value for node in nodes for value in (*node.operands, *node.outputs) if value.has_rank}
+    shapes = {value.dims for value in tensors}
+    return Problem(
+        tuple(value.name for value in inputs),
+        tuple(value.type for value in inputs),
+        tuple(value.name for value in outputs),
+        replaced=(),
+        shared_sizes=(),
+        switches=_switches(nodes, inputs),
+        runs_once=_runs_once(nodes),
+        most_elements=max(map(fixed_elements, shapes), default=0),
+        most_growing=max((fixed_elements(shape) for shape in shapes if symbols_in(shape)), default=1),
+    )
+
+
+def fixed_elements(shape: Sequence[object]) -> int:
+    return math.prod(size for size in shape if isinstance(size, int))
+
+
+def _runs_once(nodes: Sequence[Node]) -> bool:
+    return any(node.op.runs_once or any(_runs_once(g.nodes) for g in node.subgraphs.values()) for node in nodes)
+
+
+def _switches(nodes: Sequence[Node], inputs: Sequence[Value]) -> tuple[int, ...]:
+    """Such as the `use_cache_branch` of a merged decoder. With it known, the chosen branch is planned in line."""
+    flags = [i for i, x in enumerate(inputs) if x.has_rank and x.dtype == BOOL and set(x.dims) <= {1}]
+    deciders: dict[Value, Collection[int]] = {inputs[position]: {position} for position in flags}
+    chosen = set[int]()
+    for node in nodes if flags else ():
+        if node.op.kind == "branch":
+            chosen.update(deciders.get(node.operands[0], ()))
+        elif not node.subgraphs and not node.is_random:
+            deciders.update(_decided(node, deciders))
+    return tuple(sorted(chosen)[:_MOST_SWITCHES])
+
+
+def _decided(node: Node, deciders: Mapping[Value, Collection[int]]) -> dict[Value, Collection[int]]:
+    varying = [value for value in node.operands if not value.is_constant]
+    if not all(value in deciders for value in varying):
+        return {}
+    return dict.fromkeys(node.outputs, frozenset().union(*map(deciders.__getitem__, varying)))
