@@ -10,7 +10,7 @@ from typing import Any
 from opruntime.caffe2._backward import backward_pass
 from opruntime.caffe2._errors import NetError, as_runtime_errors
 from opruntime.errors import Error
-from opruntime.formats.caffe2 import messages, table
+from opruntime.formats.caffe2 import messages, operators
 from opruntime.formats.caffe2.arguments import make_argument
 from opruntime.formats.caffe2.reading import read_net
 from opruntime.ir.builder import UnknownOperatorError
@@ -85,7 +85,7 @@ def _check_operator(type_: str) -> None:
     if type_.startswith("_"):
         raise AttributeError(type_)
     try:
-        table.lookup(type_)
+        operators.lookup(type_)
     except Error as error:
         raise UnknownOperatorError(str(error)) from None
 
@@ -188,7 +188,7 @@ class Net:
         return functools.partial(self._add_operator, type_)
 
     def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *table.translations()]
+        return [*super().__dir__(), *operators.translations()]
 
     def _add_operator(self, type_: str, /, inputs: Any = (), outputs: Any = None, **arguments: Any) -> Any:
         if outputs is None or isinstance(outputs, int):

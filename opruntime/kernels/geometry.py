@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opruntime.errors import Error
-from opruntime.ir import dims, shapes
+from opruntime.ir import assumptions, dims, shapes
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Window:
     begin: Any
     end: Any
     count: Any
-    """The output's length. With `ceil_mode` the last window may overhang `end`."""
+    """The output's length. With `ceil_mode` or `overhang`, the last window may run past `end`."""
 
     @property
     def span(self) -> Any:
@@ -105,6 +105,7 @@ def windows(
     pads: Sequence[int] | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    overhang: int = 0,
     **_: Any,
 ) -> tuple[Window, ...]:
     """One window for each spatial axis, from ONNX's attributes."""
@@ -121,6 +122,8 @@ def windows(
             end = total - begin
         elif ceil_mode and auto_pad != "VALID":
             count = (length + begin + ceil_mode_end(span, stride, end) - span) // stride + 1
+        elif overhang and stride > 1:
+            count = _count_with_overhang(length + begin + end - span, stride)
         else:
             count = (length + begin + end - span) // stride + 1
         if dims.below(count, 1):
@@ -130,6 +133,38 @@ def windows(
             )
         result.append(Window(length, size, stride, dilation, begin, end, count))
     return tuple(result)
+
+
+def _count_with_overhang(room: Any, stride: int) -> Any:
+    """ONNX Runtime divides toward zero, so a window that overhangs by less than a stride gives one output."""
+    assumed = assumptions.current.get()
+    if assumed is not None and assumed.at_least(room, 0):
+        return room // stride + 1
+    count = dims.maximum(room, 0) // stride + 1
+    if assumed is None and not dims.below(room, 0):  # a graph's types describe only runs that succeed
+        return count
+    return dims.minimum(count, dims.ceil_divide(room, stride) + 1)
+
+
+def may_overhang(
+    lengths: Sequence[Any],
+    kernel_shape: Sequence[int],
+    strides: Sequence[int] | None = None,
+    dilations: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    **_: Any,
+) -> bool:
+    """Whether a pool's `overhang` can make a difference, for an image that has cells."""
+    if auto_pad.startswith("SAME") or (ceil_mode and auto_pad != "VALID"):
+        return False
+    rank = len(lengths)
+    axes = zip(lengths, _sliding(rank, kernel_shape, strides, dilations), _pad_pairs(rank, pads, auto_pad))
+    return any(
+        stride > 1 and not dims.at_least(dims.maximum(length, 1) + begin + end, (size - 1) * dilation + 1)
+        for length, (size, stride, dilation), (begin, end) in axes
+    )
 
 
 def transposed_windows(

@@ -1,5 +1,6 @@
 """Checking what callers feed, and bringing it into its run-time form."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,8 +41,7 @@ def convert(name: str, data: Any, type_: Type) -> Any:
 def _as_array(name: str, data: Any, type_: TensorType) -> np.ndarray:
     """Arrays must have the dtype already. Python's own numbers and lists take it, where it can hold them."""
     try:
-        exported = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
-        array = np.from_dlpack(data) if exported else np.asarray(data)
+        array = _viewed(data)
         is_literal = isinstance(data, list | tuple | bool | int | float | str) and not isinstance(data, np.generic)
         if type_.dtype == STRING and (array.dtype.kind in "USTO" or array.size == 0):
             if array.dtype == STRING and set(map(type, array.flat)) == {str}:
@@ -59,6 +59,17 @@ def _as_array(name: str, data: Any, type_: TensorType) -> np.ndarray:
     advice = f"; convert it with .astype(np.{wanted})" if hasattr(np, wanted) and array.dtype.kind in "biuf" else ""
     found = type(data).__name__ if array.dtype == STRING and array.ndim == 0 else array.dtype.name
     raise Error(f"input {name!r} must be {wanted}, but the feed is {found}{advice}")
+
+
+def _viewed(data: Any) -> np.ndarray:
+    torch = sys.modules.get("torch")
+    if isinstance(data, getattr(torch, "Tensor", ())):
+        data, name = data.detach(), str(data.dtype).removeprefix("torch.")
+        if name.startswith(("bfloat", "float8")):  # PyTorch will not hand NumPy these, so they go as their bits
+            dtype = np.dtype(name)
+            return np.asarray(data.view(getattr(torch, f"int{8 * dtype.itemsize}"))).view(dtype)
+    exported = hasattr(data, "__dlpack__") and not hasattr(data, "__array__")
+    return np.from_dlpack(data) if exported else np.asarray(data)
 
 
 def _holds(dtype: np.dtype, literal: np.dtype) -> bool:

@@ -10,7 +10,7 @@ import pytest
 
 import opruntime
 from opruntime.caffe2 import core
-from opruntime.formats.caffe2 import messages, table
+from opruntime.formats.caffe2 import messages, operators
 from tests.caffe2.nets import RECORDED, floats, recorded_net, recording
 from tests.support import assert_close
 
@@ -33,7 +33,7 @@ def test_the_proto_file_is_current():
 
 def test_the_docs_list_every_operator():
     listed = set(re.findall(r"\w+", (ROOT / "docs" / "caffe2.md").read_text()))
-    assert {re.sub(r"([123]D)?(Gradient)?$", "", name) for name in table.translations().keys() - listed} <= listed
+    assert {re.sub(r"([123]D)?(Gradient)?$", "", name) for name in operators.translations().keys() - listed} <= listed
 
 
 @pytest.mark.parametrize("path", [PREDICT, INIT])

@@ -7,7 +7,7 @@ import pytest
 
 import opruntime
 from opruntime.caffe2 import core, gradient_checker, workspace
-from opruntime.formats.caffe2 import table
+from opruntime.formats.caffe2 import operators, table
 from tests.caffe2.nets import floats, operator, run_operator
 from tests.support import assert_close, normal, run_onnxruntime
 
@@ -207,9 +207,9 @@ def test_softmax_with_loss():
 
 
 def test_every_gradient_names_an_operator():
-    recipes = [record.gradient for record in table.translations().values()]
+    recipes = [record.gradient for record in operators.translations().values()]
     named = {recipe.type for recipe in recipes if isinstance(recipe, table.Gradient) and recipe.type}
-    assert named <= set(table.translations())
+    assert named <= set(operators.translations())
 
 
 FILTER = floats(4, 4, 3, 3)

@@ -21,7 +21,7 @@ import pytest
 
 import opruntime
 from opruntime.formats.caffe2.arguments import make_argument
-from opruntime.formats.caffe2.table import translations
+from opruntime.formats.caffe2.operators import translations
 from tests.caffe2 import nets
 from tests.formats.models import case_feeds, floats, node_cases, parse
 

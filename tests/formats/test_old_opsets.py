@@ -253,7 +253,7 @@ def test_every_operator_that_onnx_ever_had_is_supported():
     for schema in onnx.defs.get_all_schemas_with_history():
         if schema.domain.startswith("ai.onnx") or not schema.domain:
             graph.node.add(op_type=schema.name, domain=schema.domain)
-    with pytest.raises(opruntime.Error, match="imports no opset"):  # which is checked after the operators
+    with pytest.raises(opruntime.Error, match=r"input \w+ is missing"):  # which is checked after the operators
         opruntime.load(onnx.ModelProto(ir_version=10, graph=graph))
 
 

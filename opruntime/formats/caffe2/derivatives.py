@@ -35,7 +35,7 @@ def swept_gradients(call: Call, forward: str, gradient: Gradient, given: Sequenc
     forward_call = dataclasses.replace(call, type=call.type.removesuffix("Gradient"), output_count=output + 1)
 
     def build(*values: Value) -> Value:
-        return as_outputs(registered(forward).build(forward_call, *values))[output]
+        return as_outputs(registered()[forward].build(forward_call, *values))[output]
 
     wanted = [index in writes and types.is_float(x.dtype) for index, x in enumerate(inputs)]
     found = through_stand_in(b, build, inputs, [shaped_like(b, dy, build(*inputs))], wanted)

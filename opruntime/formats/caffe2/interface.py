@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.formats.caffe2 import table
+from opruntime.formats.caffe2 import operators
 from opruntime.formats.caffe2.arguments import Arguments
 from opruntime.formats.caffe2.translator import blaming, checked_translation
 from opruntime.ir.types import FLOAT32
@@ -42,7 +42,7 @@ def needed_blobs(net: Any) -> dict[str, Use]:
 
 
 def _input_uses(op: Any, result: Use) -> list[Use]:
-    translation, args = table.lookup(op.type), Arguments(op.arg)
+    translation, args = operators.lookup(op.type), Arguments(op.arg)
     ranks = dict(enumerate(translation.ranks(op.type, args) if translation.ranks else ()))
     weighted = translation.takes_weights(args)
     uses = []
@@ -70,5 +70,5 @@ def unread_results(net: Any) -> list[str]:
     for op in net.op:
         for blob in (*op.input, *op.output):
             unread.pop(blob, None)
-        unread.update(dict.fromkeys(op.output[:1] if table.lookup(op.type).by_products else op.output))
+        unread.update(dict.fromkeys(op.output[:1] if operators.lookup(op.type).by_products else op.output))
     return list(unread)

@@ -1,13 +1,10 @@
 """The record of a Caffe2 operator, and the table of all of them."""
 
 import dataclasses
-import functools
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opruntime.errors import Error, did_you_mean
 from opruntime.formats.caffe2.arguments import Arguments
 from opruntime.ir import Builder
 
@@ -92,18 +89,6 @@ def translates(*types: str, **fields: Any) -> Callable[[Callable[..., Any]], Cal
     return register
 
 
-def registered(type_: str) -> Translation:
-    """For the modules that fill the table, which must not set off its loading."""
-    return _translations[type_]
-
-
-@functools.cache
-def translations() -> Mapping[str, Translation]:
-    importlib.import_module("opruntime.formats.caffe2.operators")
+def registered() -> Mapping[str, Translation]:
+    """The table so far. `operators` has all of it."""
     return _translations
-
-
-def lookup(type_: str) -> Translation:
-    if type_ not in translations():
-        raise Error(f"opruntime has no Caffe2 operator {type_!r}.{did_you_mean(type_, translations())}")
-    return translations()[type_]

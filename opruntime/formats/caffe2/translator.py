@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opruntime.errors import Error
-from opruntime.formats.caffe2 import table
+from opruntime.formats.caffe2 import operators, table
 from opruntime.formats.caffe2.arguments import Arguments
 from opruntime.formats.caffe2.derivatives import as_outputs
 from opruntime.ir import Builder, Value
@@ -27,7 +27,7 @@ def blaming(position: int, op: Any) -> Iterator[None]:
 
 def checked_translation(op: Any) -> table.Translation:
     """The operator's record, if the operator has as many inputs and outputs as that allows."""
-    translation = table.lookup(op.type)
+    translation = operators.lookup(op.type)
     for side, blobs, (least, most) in (
         ("inputs", op.input, translation.inputs),
         ("outputs", op.output, translation.outputs),

@@ -17,6 +17,7 @@ from opruntime.errors import Error
 from opruntime.formats.onnx import interface, opsets, structure
 from opruntime.formats.onnx.block_weights.reading import read_block_weights
 from opruntime.formats.onnx.gradient import build_gradient
+from opruntime.formats.onnx.missing_opsets import implied_opset
 from opruntime.formats.onnx.structure import label, text
 from opruntime.formats.onnx.tensors import TensorReader
 from opruntime.formats.onnx.upgrades import Call
@@ -65,6 +66,13 @@ class _Scope:
             raise Error(f"{name!r} is needed, and nothing defines it")
         return value
 
+    def repeats(self, name: str, value: Value) -> bool:
+        """Whether the name stands for an equal constant already. Tools that merge graphs leave such copies."""
+        earlier = self.values.maps[0].get(name)
+        if earlier is None or not (earlier.is_constant and value.is_constant):
+            return False
+        return _same_data(earlier.const, value.const)
+
     def define(self, name: str, value: Value | None) -> None:
         if name in self.values.maps[0]:
             raise Error(f"the name {name!r} is given to two values")
@@ -88,7 +96,11 @@ class _Importer:
         implied = {"": 1} if model.ir_version < 3 else {}  # opsets came with IR version 3
         scope = _Scope(b, implied | opsets.imported(model.opset_import))
         initializers = self._initializers(proto)
+        listed: dict[str, onnx.TypeProto] = {}
         for info in proto.input:
+            if listed.get(info.name) == info.type:
+                continue
+            listed[info.name] = info.type
             default = initializers.get(info.name)
             # Before IR version 4 every initializer had to be an input, even the shape of a Reshape.
             if default is None or model.ir_version >= 4 or not types.is_integer(default.dtype):
@@ -137,8 +149,8 @@ class _Importer:
         named += [(tensor.values.name, self._tensors.sparse(tensor)) for tensor in proto.sparse_initializer]
         arrays: dict[str, np.ndarray] = {}
         for name, array in named:
-            if arrays.setdefault(name, array) is not array:
-                raise Error(f"the name {name!r} is given to two initializers")
+            if not _same_data(arrays.setdefault(name, array), array):
+                raise Error(f"the name {name!r} is given to two initializers that differ")
         return arrays
 
     def _finish_graph(self, scope: _Scope, proto: onnx.GraphProto, initializers: Mapping[str, np.ndarray]) -> Graph:
@@ -149,7 +161,8 @@ class _Importer:
             scope.define(name, weight)
         for node in structure.sorted_nodes(proto.node):
             for name, value in self._node(scope, node):
-                scope.define(name, scope.b.rename(scope.b.adopt(value), name))
+                if not scope.repeats(name, value):
+                    scope.define(name, scope.b.rename(scope.b.adopt(value), name))
         return scope.b.finish([scope.require(info.name) for info in proto.output], prune=False)
 
     def _node(self, scope: _Scope, node: onnx.NodeProto) -> list[tuple[str, Value]]:
@@ -199,15 +212,17 @@ class _Importer:
             inner.define(name, inputs[position] if position < len(inputs) else None)
         for child in structure.sorted_nodes(function.node):
             for name, value in self._node(inner, child):
-                inner.define(name, value)
+                if not inner.repeats(name, value):
+                    inner.define(name, value)
         return [inner.require(name) for name in function.output[: len(node.output)]]
 
     def _apply_operator(self, scope: _Scope, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value]:
         domain, name = opsets.domain_name(node.domain), node.op_type
-        opset = _opset_of(domain, scope.opsets)
-        version = opsets.version(domain, name, opset)
         while inputs and inputs[-1] is None:
             inputs.pop()
+        is_left_out = domain in opsets.NEWEST and domain not in scope.opsets
+        opset = implied_opset(node, inputs) if is_left_out else _opset_of(domain, scope.opsets)
+        version = opsets.version(domain, name, opset)
         attrs = {} if version is None else {key: value for key, value in version.defaults.items() if key != "is_test"}
         for key, (attribute, home) in _bound_attributes(scope, node).items():
             kind = attribute.type or _implied_type(attribute)
@@ -261,6 +276,13 @@ class _Importer:
         raise Error(f"attribute {attribute.name!r} has no value, or one of a kind that is not supported")
 
 
+def _same_data(a: Any, b: Any) -> bool:
+    """Bit for bit, so that a NaN equals itself."""
+    if a is b or (a.dtype, a.shape) != (b.dtype, b.shape):
+        return a is b
+    return a.tolist() == b.tolist() if a.dtype == types.STRING else a.tobytes() == b.tobytes()
+
+
 def _implied_type(attribute: AttributeProto) -> int:
     present = (_TYPE_BY_FIELD.get(descriptor.name) for descriptor, _ in attribute.ListFields())
     return next(filter(None, present), AttributeProto.UNDEFINED)
@@ -282,8 +304,6 @@ def _bound_attributes(scope: _Scope, node: onnx.NodeProto) -> dict[str, tuple[At
 def _opset_of(domain: str, versions: Mapping[str, int]) -> int:
     if domain not in opsets.NEWEST:
         return 1  # a custom operator has one meaning
-    if domain not in versions:
-        raise Error(f"the model imports no opset for the domain {domain or 'ai.onnx'!r}")
     if not 1 <= versions[domain] <= opsets.INSTALLED[domain]:
         known = f"with onnx {onnx.__version__}, 1 to {opsets.INSTALLED[domain]}"
         raise Error(f"the model uses opset {versions[domain]} of {domain or 'ai.onnx'!r}, and {known} are supported")

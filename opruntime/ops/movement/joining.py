@@ -8,12 +8,25 @@ import numpy as np
 
 from opruntime import limits
 from opruntime.errors import Error
-from opruntime.ir import Builder, Dim, Node, TensorType, Value, assumptions, dims, proofs, register, shapes
+from opruntime.ir import (
+    Attribute,
+    Builder,
+    Dim,
+    Node,
+    TensorType,
+    Value,
+    assumptions,
+    dims,
+    proofs,
+    register,
+    registry,
+    shapes,
+)
 from opruntime.kernels import memory
 from opruntime.kernels.pool import GRAIN, parallel_for
 from opruntime.ops.axes import Axes, along_an_axis, move_axis, to_a_shape
 from opruntime.ops.batching import Batch
-from opruntime.ops.common import entries, int_vector, moves_contents, reshape, size_of, zeros_like
+from opruntime.ops.common import entries, int_vector, moves_contents, reshape, shape_of, size_of, zeros_like
 
 # Concat
 
@@ -28,10 +41,19 @@ def _joined(parts: Sequence[Sequence[Any]], axis: int) -> list[Any]:
     return [*others[:axis], sum(part[axis] for part in parts), *others[axis:]]
 
 
-def _infer_concat(*inputs: Value, axis: int) -> TensorType:
+def _may_join(parts: Sequence[Sequence[Dim]], axis: int) -> bool:
+    """Whether the sizes beside the axis can be taken to agree."""
+    along = shapes.axis_index(axis, len(parts[0]))
+    pairs = (pair for part in parts[1:] for i, pair in enumerate(zip(part, parts[0])) if i != along)
+    return all(not dims.differ(a, b) and proofs.plausible(a, exactly=b) for a, b in pairs)
+
+
+def _infer_concat(*inputs: Value, axis: int, skip_if_empty: Sequence[int] | None = None) -> TensorType:
     ranked = [x.dims for x in inputs if x.has_rank]
     if not ranked:
         return inputs[0].tensor_type
+    if skip_if_empty and not _may_join(ranked, axis):  # only a run can tell whether an empty input is the reason
+        return TensorType(inputs[0].dtype, shapes.unknown(len(ranked[0])))
     sizes = _joined(ranked, axis)
     along = axis % len(sizes)
     beside = [(size, sizes[i]) for part in ranked for i, size in enumerate(part) if i != along]
@@ -40,7 +62,10 @@ def _infer_concat(*inputs: Value, axis: int) -> TensorType:
     return TensorType(inputs[0].dtype, sizes)
 
 
-def _concat(*arrays: np.ndarray, axis: int) -> np.ndarray:
+def _concat(*arrays: np.ndarray, axis: int, skip_if_empty: Sequence[int] | None = None) -> np.ndarray:
+    if skip_if_empty:
+        skipped = {i for i in skip_if_empty if i < len(arrays) and arrays[i].shape[axis] == 0}
+        arrays = tuple(x for i, x in enumerate(arrays) if i not in skipped) or arrays
     if sum(x.size for x in arrays) < GRAIN:
         return np.concatenate(arrays, axis)
     y = memory.empty(_joined([x.shape for x in arrays], axis), arrays[0].dtype)
@@ -57,15 +82,27 @@ def _concat(*arrays: np.ndarray, axis: int) -> np.ndarray:
 def _concat_gradient(b: Builder, node: Node, dy: Value) -> tuple[Value, ...]:
     axis = node.attrs["axis"]
     lengths = [size_of(b, x, axis) if x.has_rank else b.Gather(b.Shape(x), [axis]) for x in node.operands]
-    return b.Split(dy, int_vector(b, lengths), axis=axis, outputs=len(lengths))
+    parts = registry.as_tuple(b.Split(dy, int_vector(b, lengths), axis=axis, outputs=len(lengths)))
+    skippable = set(node.attrs["skip_if_empty"] or ())
+    return tuple(
+        b.Reshape(part, shape_of(b, x), allowzero=1) if i in skippable else part
+        for i, (part, x) in enumerate(zip(parts, node.operands))
+    )
+
+
+def _export_concat(b: Builder, *inputs: Value, axis: int, skip_if_empty: Sequence[int] | None) -> Value | None:
+    """Whether empty inputs are skipped is left to the runtime, as it was in the file that the node came from."""
+    return None if skip_if_empty is None else b.Concat(*inputs, axis=axis)
 
 
 register(
     "Concat",
+    attributes={"skip_if_empty": Attribute("ints")},
     infer=_infer_concat,
     contents=moves_contents(_concat, data_inputs=None),
     kernel=_concat,
     gradient=_concat_gradient,
+    export=_export_concat,
     kind="move",
     axes=lambda node: Axes(node.output.rank, range(len(node.inputs)), [0], move_axis),
 )

@@ -1,5 +1,6 @@
 """AveragePool and its adjoint, and LpPool. docs/semantics.md gives the rules."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from opruntime.kernels.precision import accumulator
 from opruntime.ops.common import INPUT_SHAPE, ORDER, cast, scalar, shape_of, type_from_shape
 from opruntime.ops.windows import graph_geometry
 from opruntime.ops.windows.graph_geometry import (
+    OVERHANG,
     POOLING,
     from_standard_layout,
     pad_last_axes,
@@ -39,7 +41,13 @@ def _export_average_pool(b: Builder, x: Value, **attributes: Any) -> Value | Non
     if portable is None:
         ends = graph_geometry.covering_ends(windows, attributes)
         padded = pad_last_axes(b, cast(b, images, accumulator(x.dtype)), [window.begin for window in windows], ends)
-        y = cast(b, _window_sums(b, padded, windows) / _divisors(b, padded, windows, attributes), x.dtype)
+        if x.dtype in _PORTABLE_DTYPES and attributes["divisor_override"] == math.prod(attributes["kernel_shape"]):
+            means = b.AveragePool(
+                padded, **{name: attributes[name] for name in ("kernel_shape", "strides", "dilations")}
+            )
+        else:
+            means = _window_sums(b, padded, windows) / _divisors(b, padded, windows, attributes)
+        y = cast(b, means, x.dtype)
     elif images is x and graph_geometry.unchanged(portable, attributes):
         return None
     else:
@@ -54,7 +62,8 @@ def _portable_average(windows: Sequence[Window], attributes: Mapping[str, Any]) 
         return None
     padded = any(window.begin != 0 or window.end != 0 for window in windows)
     include_pad = attributes["count_include_pad"]
-    if attributes["ceil_mode"] and not portable["ceil_mode"]:  # the pads that stand for the rounding must not count
+    is_widened = any(pad != window.end for pad, window in zip((portable["pads"] or ())[len(windows) :], windows))
+    if is_widened or (attributes["ceil_mode"] and not portable["ceil_mode"]):  # the added pads must not count
         if include_pad and padded:
             return None
         include_pad = 0
@@ -102,7 +111,7 @@ def _divisors(b: Builder, like: Value, windows: Sequence[Window], attributes: Ma
 
 register(
     "AveragePool",
-    attributes={"order": ORDER, "divisor_override": _DIVISOR_OVERRIDE},
+    attributes={"order": ORDER, "divisor_override": _DIVISOR_OVERRIDE, **OVERHANG},
     also_takes=tensors("int64"),
     infer=_infer_average_pool,
     kernel=pooling.average_pool,
@@ -192,7 +201,7 @@ def _export_lp_pool(b: Builder, x: Value, *, p: float, **attributes: Any) -> Val
 
 register(
     "LpPool",
-    attributes={"order": ORDER},
+    attributes={"order": ORDER, **OVERHANG},
     expand=_expand_lp_pool,
     export=_export_lp_pool,
     batch=batch_pool,

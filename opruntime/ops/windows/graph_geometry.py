@@ -25,7 +25,8 @@ SLIDING = {
     "auto_pad": Attribute("string", "NOTSET"),
     "order": ORDER,
 }
-POOLING = {"kernel_shape": Attribute("ints", required=True), **SLIDING, "ceil_mode": Attribute("int", 0)}
+OVERHANG = {"overhang": Attribute("int", 0)}
+POOLING = {"kernel_shape": Attribute("ints", required=True), **SLIDING, "ceil_mode": Attribute("int", 0), **OVERHANG}
 
 
 def _axes_from_back(count: int, order: str) -> range:
@@ -122,13 +123,18 @@ def pad_last_axes(
 def covering_ends(windows: Sequence[Window], attributes: Mapping[str, Any]) -> list[Amount]:
     """End pads under which unpadded windows that round down are exactly these windows."""
     if not attributes.get("ceil_mode") or attributes["auto_pad"] not in ("NOTSET", ""):
-        return [window.end for window in windows]
+        return [_end_with_overhang(window) if attributes.get("overhang") else window.end for window in windows]
     return [
         max(window.reach, 0)
         if all_known(window.length)
         else geometry.ceil_mode_end(window.span, window.stride, window.end)
         for window in windows
     ]
+
+
+def _end_with_overhang(window: Window) -> Amount:
+    reach = window.reach
+    return reach.builder.Max(reach, window.end) if isinstance(reach, Value) else max(reach, window.end)
 
 
 def counting(b: Builder, count: Amount) -> Value:
@@ -190,17 +196,28 @@ def portable_pooling(windows: Sequence[Window], attributes: Mapping[str, Any]) -
     """The window attributes of an NCHW pool that every runtime reads as these windows, if there are any.
 
     ONNX Runtime refuses a pad as wide as the kernel. Before opset 22, ONNX's shape inference keeps the window that
-    `ceil_mode` drops, so where one may be dropped the rounding is written as padding.
+    `ceil_mode` drops, so where one may be dropped the rounding is written as padding. So is an overhang that is known.
+    One that only a run can tell is left to the runtime, as it was in the file that the pool came from.
     """
     padding = portable_padding(windows, attributes)
     if padding is None:
         return None
-    ceil_mode = int(bool(attributes["ceil_mode"]) and attributes["auto_pad"] in ("NOTSET", ""))
+    ceil_mode = rounds_up = int(bool(attributes["ceil_mode"]) and attributes["auto_pad"] in ("NOTSET", ""))
     if ceil_mode and any(window.end + window.stride > window.span for window in windows):
         ceil_mode, padding["pads"] = 0, (*(window.begin for window in windows), *covering_ends(windows, attributes))
+    if attributes["overhang"] and not rounds_up and not padding["auto_pad"].startswith("SAME"):
+        ends = [_end_with_overhang(window) if all_known(window.length) else window.end for window in windows]
+        if ends != [window.end for window in windows]:
+            padding = {"auto_pad": "NOTSET", "pads": (*(window.begin for window in windows), *ends)}
     if any(pad >= window.size for pad, window in zip(padding["pads"] or (), [*windows, *windows])):
         return None
-    return {**{name: attributes[name] for name in POOLING}, **padding, "ceil_mode": ceil_mode, "order": "NCHW"}
+    return {
+        **{name: attributes[name] for name in POOLING},
+        **padding,
+        "ceil_mode": ceil_mode,
+        "overhang": 0,
+        "order": "NCHW",
+    }
 
 
 def unchanged(portable: Mapping[str, Any], attributes: Mapping[str, Any]) -> bool:

@@ -14,7 +14,14 @@ from opruntime.kernels.precision import accumulator
 from opruntime.ops.batching import Batch
 from opruntime.ops.common import ORDER, cast, entries, int_vector, reshape, scalar, shape_of, size_of
 from opruntime.ops.windows import graph_geometry
-from opruntime.ops.windows.graph_geometry import POOLING, flat, from_standard_layout, pad_last_axes, to_standard_layout
+from opruntime.ops.windows.graph_geometry import (
+    OVERHANG,
+    POOLING,
+    flat,
+    from_standard_layout,
+    pad_last_axes,
+    to_standard_layout,
+)
 from opruntime.ops.windows.pool_facts import batch_pool, pool_flops
 
 TIES = Attribute("string", "first", choices=("first", "all"))
@@ -66,7 +73,7 @@ def _batch_max_pool(batch: Batch) -> tuple[Value, ...]:
 
 register(
     "MaxPool",
-    attributes={"order": ORDER, "ties": TIES, "storage_order": Attribute("int", 0, choices=(0, 1))},
+    attributes={"order": ORDER, "ties": TIES, "storage_order": Attribute("int", 0, choices=(0, 1)), **OVERHANG},
     infer=_infer_max_pool,
     kernel=pooling.max_pool,
     gradient=_max_pool_gradient,
