@@ -3,8 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 FUZZ_CASES ?= 100000
 BIN := $(VENV)/bin
+# Where test-lowest, test-arm and test-windows keep what they install
+OTHERS ?= build
+ELSEWHERE := -p tests.platforms.elsewhere
+EMULATED ?= --one-case tests/platforms tests/codegen tests/formats/test_export.py tests/training/test_checkpoint.py
 
-.PHONY: help demo test lint format bench check-models fuzz catalogue
+.PHONY: help demo test test-lowest test-arm test-windows lint format bench check-models fuzz catalogue
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -14,6 +18,18 @@ demo: $(VENV)/.installed  ## Run a model, then its gradient graph, checked numer
 
 test: $(VENV)/.installed-test  ## Run the tests
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-lowest: $(BIN)/uv  ## Run the tests with the oldest release of each dependency that is allowed
+	$(BIN)/uv venv --quiet --allow-existing --seed --python $(BIN)/python $(OTHERS)/lowest
+	$(BIN)/uv pip compile --quiet --resolution lowest-direct --only-binary :all: --extra image --no-deps pyproject.toml > $(OTHERS)/lowest/floors.txt
+	$(BIN)/uv pip install --quiet --python $(OTHERS)/lowest --requirements $(OTHERS)/lowest/floors.txt --editable '.[test]'
+	$(OTHERS)/lowest/bin/python -m pytest -n 2 $(ELSEWHERE) $(ARGS)
+
+test-arm: $(BIN)/uv  ## Run a case of each kernel's tests on AArch64, under qemu; needs Debian and micromamba
+	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/emulate.sh arm $(OTHERS)/arm $(ELSEWHERE) -k "not avx2" $(EMULATED)
+
+test-windows: $(BIN)/uv  ## The same on Windows, under Wine
+	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/emulate.sh windows $(OTHERS)/windows $(ELSEWHERE) -k "not avx2" $(EMULATED)
 
 lint: $(VENV)/.installed-test  ## Check style, types and import layers
 	$(BIN)/ruff check .
@@ -45,6 +61,9 @@ catalogue: $(VENV)/.installed  ## Regenerate schemas/operators.* and the operato
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet uv
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable .

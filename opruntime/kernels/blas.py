@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.errors import Error
 from opruntime.kernels import memory, system
 from opruntime.kernels.pool import parallel_for
 
 _SMALL_PRODUCT = 1 << 18  # multiplications below which BLAS stays on one thread anyway
 _BLOCK = 256  # rows or columns in one call; fixed, so that rounding does not depend on the thread count
+_BUFFER_BYTES = 1 << 26  # OpenBLAS maps up to this at its first product, and ends the process if it cannot
 
 _lock = threading.Lock()
 _users = 0
@@ -25,6 +27,8 @@ _restore = contextlib.ExitStack()
 def _controller() -> Any:
     import threadpoolctl
 
+    if system.spare_address_space() < _BUFFER_BYTES:
+        raise Error("there is no memory for BLAS to work in")
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 

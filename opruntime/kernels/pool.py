@@ -15,6 +15,7 @@ from opruntime.kernels import system
 
 GRAIN = 1 << 17  # elements below which handing work to another thread costs more than it saves
 _CHUNKS_PER_THREAD = 4  # cores drift in speed, so threads claim several smaller chunks as they go
+_THREAD_BYTES = 1 << 27  # a stack, a heap and a BLAS buffer. OpenBLAS ends the process if it cannot get the last
 
 threads: ContextVar[int] = ContextVar("threads", default=1)
 """How many threads the current run may use, the caller's included."""
@@ -47,7 +48,7 @@ def submit(job: Callable[[], object], copies: int) -> None:
     """Ask that many workers to call `job`. They may come late or never, so the caller must be able to finish alone."""
     if len(_workers) < copies:
         with _growing, contextlib.suppress(RuntimeError, MemoryError):  # the system has no more threads to give
-            while len(_workers) < copies:
+            while len(_workers) < copies and system.spare_address_space() > (len(_workers) + 2) * _THREAD_BYTES:
                 worker = threading.Thread(target=_serve, args=(_jobs,), name="opruntime", daemon=True)
                 worker.start()
                 _workers.append(worker)

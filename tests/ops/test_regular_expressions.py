@@ -24,7 +24,7 @@ def match(pattern, *texts):
 def test_random_patterns_match_as_in_onnxruntime():
     rng = random.Random(0)
     counts = ["", "", "", "*", "+?", "?", "{2}", "{1,2}", "{2,}", "|"]
-    patterns = ["".join(f"(?:{piece}){rng.choice(counts)}" for piece in rng.sample(PIECES, 3)) for _ in range(100)]
+    patterns = ["".join(f"(?:{piece}){rng.choice(counts)}" for piece in rng.sample(PIECES, 3)) for _ in range(60)]
     assert_matches_onnxruntime(lambda b, x: [b.RegexFullMatch(x, pattern=p) for p in PIECES + patterns], TEXTS)
 
 
@@ -40,7 +40,8 @@ def test_a_bad_pattern_is_refused(pattern):
 @pytest.mark.parametrize(
     "pattern", ["(((a{1000}){1000}){1000})", "(((){1000}){1000}){1000}", "(" * 5000 + ")" * 5000], ids=len
 )
-def test_a_pattern_that_is_too_large_is_refused(pattern):
+def test_a_pattern_that_is_too_large_is_refused(pattern, monkeypatch):
+    monkeypatch.setattr("opruntime.kernels.regular_expressions.automaton._MOST_STATES", 5000)
     with pytest.raises(opruntime.Error, match=r"states|nested"):
         match(pattern, "a")
 

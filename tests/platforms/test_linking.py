@@ -117,7 +117,6 @@ def test_masked_lanes_never_reach_the_next_page(dtype):
 
 
 @on_linux
-@pytest.mark.subprocess
 def test_a_warm_start_does_without_llvm():
     script = """
         import sys

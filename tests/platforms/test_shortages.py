@@ -35,7 +35,6 @@ def test_a_processor_without_the_instructions_gets_numpy_and_one_warning(triple,
     assert len(warned) == 1
 
 
-@pytest.mark.subprocess
 @pytest.mark.skipif(sys.platform != "linux", reason="denies it with prctl")
 @pytest.mark.parametrize("when", ["from the start", "after the probe"])
 def test_a_process_without_executable_memory_gets_numpy_and_a_warning(when):
@@ -73,3 +72,22 @@ def test_the_work_goes_on_when_no_thread_can_be_started(kernels, monkeypatch):
     pool.submissions.value += 1
     check_a_run(threads=4, kernels=kernels)
     assert refusals
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce the limit")
+def test_a_limit_on_memory_gives_an_error_or_fewer_threads():
+    printed = run_script("""
+        import resource, threading
+        import opruntime
+        from tests.runtime.models import layer, rows
+
+        session, x = opruntime.Session(layer(), threads=16, kernels="numpy"), rows(20_000)
+        for spare in (20 << 20, 400 << 20):
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + spare, resource.RLIM_INFINITY))
+            try:
+                print(len(session.run(None, {"x": x})[0]), threading.active_count() < 4)
+            except opruntime.Error as error:
+                print("no memory" in str(error))
+    """)
+    assert printed == "True\n20000 True\n"

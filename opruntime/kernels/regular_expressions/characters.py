@@ -17,7 +17,8 @@ POSIX = {
     "graph": "!~", "lower": "az", "print": " ~", "punct": "!/:@[`{~", "space": "\t\r  ", "upper": "AZ",
     "word": PERL["w"], "xdigit": "09AFaf",
 }  # fmt: skip
-_CATEGORIES = {"C": "cfos", "L": "lmotu", "M": "cen", "N": "dlo", "P": "cdefios", "S": "ckmo", "Z": "lps"}
+_MINOR = {"C": "cfos", "L": "lmotu", "M": "cen", "N": "dlo", "P": "cdefios", "S": "ckmo", "Z": "lps"}
+_CATEGORIES = [major + minor for major, minors in _MINOR.items() for minor in minors]
 _CASED_END = 0x1F000  # no character from here on has a case
 
 
@@ -30,9 +31,7 @@ def unicode_class(name: str) -> Test:
     """A general category or a script."""
     if name == "Any":
         return lambda _: True
-    if categories := {
-        major + minor for major, minors in _CATEGORIES.items() for minor in minors if name in (major, major + minor)
-    }:
+    if categories := {category for category in _CATEGORIES if name in (category, category[0])}:
         return lambda character: unicodedata.category(character) in categories
     import regex  # the standard library does not know scripts
 

@@ -1,10 +1,11 @@
-"""What the operating system says of the processor. Each system's module has the same functions.
+"""What the operating system says of the processor. Each system has a module.
 
 Where cores differ, all of it is about the performance cores. A launch ends when its slowest task does, so by default
 the efficiency cores are left alone.
 """
 
 import contextlib
+import math
 import sys
 
 if sys.platform == "win32":
@@ -16,4 +17,7 @@ else:
 
 usable_cpus, cache_bytes, arm_features = _here.usable_cpus, _here.cache_bytes, _here.arm_features
 processor_identity, yielder = _here.processor_identity, _here.yielder
+
+# Only one system needs each of these.
+spare_address_space = getattr(_here, "spare_address_space", lambda: math.inf)
 blas_on_this_thread = getattr(_here, "blas_on_this_thread", contextlib.nullcontext)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import math
 import os
 import posixpath
 import sys
@@ -51,6 +52,16 @@ def processor_identity() -> str | None:
 def yielder() -> Any:
     """The C function that offers this thread's core to another."""
     return ctypes.CDLL(None).sched_yield
+
+
+def spare_address_space() -> float:
+    """The bytes that `ulimit -v` leaves this process."""
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return math.inf
+    return limit - int(_read("/proc/self/statm").partition(" ")[0] or 0) * resource.getpagesize()
 
 
 def _read(path: str) -> str:
