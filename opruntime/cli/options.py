@@ -43,7 +43,8 @@ Inputs = Annotated[
 ]
 Seed = Annotated[int, typer.Option("--seed", min=0, metavar="N", help="The seed of made-up inputs.")]
 Threads = Annotated[
-    int | None, typer.Option("--threads", min=1, metavar="N", help="How many threads. By default, one for each CPU.")
+    int | None,
+    typer.Option("--threads", min=1, metavar="N", help="How many threads. By default, one for each fast CPU."),
 ]
 Kernels = Annotated[Tier, typer.Option("--kernels", help="With numpy, no code is generated.")]
 Opset = Annotated[

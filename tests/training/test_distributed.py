@@ -51,6 +51,8 @@ def act_as_rank(scenario, folder):
 
 
 def launch(scenario, folder):
+    if sys.platform == "win32":
+        pytest.skip("the tests install no MPI on Windows")
     mpiexec = Path(sys.executable).with_name("mpiexec")
     command = [mpiexec, "-launcher", "fork", "-n", "2", sys.executable, "-m", "tests.training.test_distributed"]
     root = Path(__file__).parents[2]
