@@ -114,9 +114,9 @@ def reduction(node: Node) -> Axes | None:
     rank, axes = node.operands[0].rank, node.input(1)
     if axes is not None and axes.const is None:
         return None
-    if axes is None or not axes.items:
+    if axes is None or axes.const is None or not axes.items:
         return of_first_input(node, dropped=range(rank - node.output.rank))
-    return listed_axes(node, 1, dropped=[] if node.attrs.get("keepdims") else [int(a) % rank for a in axes.items])
+    return listed_axes(node, 1, dropped=[] if node.attrs.get("keepdims") else (axes.const.ravel() % rank).tolist())
 
 
 def to_a_shape(new: int | None = None) -> Callable[[Node], Axes | None]:

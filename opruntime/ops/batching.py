@@ -92,7 +92,7 @@ def for_each_example(b: Builder, operand: Operand, size: Value) -> Value:
 
 def with_examples(type_: Any, size: Value) -> TensorType:
     """One example's type as that of all."""
-    return TensorType(type_.dtype, None if type_.dims is None else [size.items and size.items[0], *type_.dims])
+    return TensorType(type_.dtype, None if type_.dims is None else [size.items[0] if size.items else None, *type_.dims])
 
 
 def moved_axis(b: Builder, x: Value, source: int, target: int) -> Value:

@@ -1,7 +1,7 @@
 """What a plan for generated code does about 8-bit tensors, on top of simplifying.
 
-A product of two dequantised tensors is made a product of their codes, which is quicker and rounds less. A MaxPool,
-whose kernel takes only wider types, runs in float32 between two casts, which then fuse with their neighbours.
+A product of two dequantised tensors is made a product of their quantised values, which is quicker and rounds less. A
+MaxPool, whose kernel takes only wider types, runs in float32 between two casts, which then fuse with their neighbours.
 """
 
 from collections.abc import Callable
@@ -23,9 +23,9 @@ _DEEPEST_SUM = 2**31 // 255**2  # more products than this could overflow an int3
 
 @dataclass(frozen=True)
 class _Quantised:
-    """A tensor that equals (codes - zero) * scale. The two constants have its rank, and broadcast against it."""
+    """A tensor that equals (values - zero) * scale. The two constants have its rank, and broadcast against it."""
 
-    codes: Value
+    values: Value
     scale: np.ndarray
     zero: np.ndarray
 
@@ -44,9 +44,9 @@ class NarrowTypeSimplifier(Simplifier):
             return self._build(b, node, inputs, lambda b, x: _in_float32(b, node, x))
         x, w = (self._quantised.get(value) for value in (*inputs, None, None)[:2])
         if x and w and name == "MatMul" and _suit_matmul(x, w):
-            return self._build(b, node, [x.codes, w.codes], lambda b, *codes: _integer_matmul(b, x, w, *codes))
+            return self._build(b, node, [x.values, w.values], lambda b, *values: _integer_matmul(b, x, w, *values))
         if x and w and name == "Conv" and _suit_conv(x, w, node):
-            operands = [x.codes, w.codes, *inputs[2:]]
+            operands = [x.values, w.values, *inputs[2:]]
             b.add_node(node.op, inputs, node.attrs, 1)  # never run, but it checks the bias
             return self._build(b, node, operands, lambda b, *values: _integer_conv(b, node, x, w, *values))
         outputs = super()._simplify(b, node, inputs)
@@ -54,7 +54,7 @@ class NarrowTypeSimplifier(Simplifier):
             self._quantised[outputs[0]] = found
         elif name == "Transpose" and x:  # as Gemm does to its weights
             scale, zero = (np.transpose(p, node.attrs["perm"] or None) for p in (x.scale, x.zero))
-            self._quantised[outputs[0]] = _Quantised(self(b, node, [x.codes])[0], scale, zero)
+            self._quantised[outputs[0]] = _Quantised(self(b, node, [x.values])[0], scale, zero)
         return outputs
 
     def _build(self, b: Builder, node: Node, inputs: Inputs, how: Callable[..., Any]) -> list[Value]:
@@ -68,23 +68,23 @@ def _in_float32(b: Builder, node: Node, x: Value) -> tuple[Value, ...]:
     return tuple(cast(b, new, old.dtype) for new, old in zip(outputs, node.outputs))
 
 
-def _dequantised(node: Node, codes: Any, scale: Any, zero: Any = None) -> _Quantised | None:
-    arrays = [scale.const, np.zeros((), codes.dtype) if zero is None else zero.const]
-    if codes.dtype not in _BYTES or not codes.has_rank or node.attrs["block_size"] or any(a is None for a in arrays):
+def _dequantised(node: Node, values: Any, scale: Any, zero: Any = None) -> _Quantised | None:
+    arrays = [scale.const, np.zeros((), values.dtype) if zero is None else zero.const]
+    if values.dtype not in _BYTES or not values.has_rank or node.attrs["block_size"] or any(a is None for a in arrays):
         return None
     if scale.dtype != FLOAT32 or not np.isfinite(scale.const).all():
         return None
     aligned = []
     for array in arrays:
-        axis = varying_axis(codes.dims, array.shape, node.attrs["axis"], 0)
-        if axis is not None and codes.dims[axis] != array.size:
+        axis = varying_axis(values.dims, array.shape, node.attrs["axis"], 0)
+        if axis is not None and values.dims[axis] != array.size:
             return None
-        aligned.append(array.reshape([-1 if other == axis else 1 for other in range(codes.rank)]))
-    return _Quantised(codes, *aligned)
+        aligned.append(array.reshape([-1 if other == axis else 1 for other in range(values.rank)]))
+    return _Quantised(values, *aligned)
 
 
 def _suit_matmul(x: _Quantised, w: _Quantised) -> bool:
-    if x.codes.rank < 2 or w.codes.rank < 2 or not dims.at_least(_DEEPEST_SUM, w.codes.dims[-2]):
+    if x.values.rank < 2 or w.values.rank < 2 or not dims.at_least(_DEEPEST_SUM, w.values.dims[-2]):
         return False
     return x.varies_only_along(None) and w.varies_only_along(-1)
 
@@ -95,7 +95,7 @@ def _integer_matmul(b: Builder, x: _Quantised, w: _Quantised, left: Value, right
 
 
 def _suit_conv(x: _Quantised, w: _Quantised, node: Node) -> bool:
-    if node.attrs["order"] != "NCHW" or not dims.at_least(_DEEPEST_SUM, dims.product(w.codes.dims[1:])):
+    if node.attrs["order"] != "NCHW" or not dims.at_least(_DEEPEST_SUM, dims.product(w.values.dims[1:])):
         return False
     return x.varies_only_along(None) and w.varies_only_along(0)
 

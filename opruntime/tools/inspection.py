@@ -144,7 +144,7 @@ def _operators(counts: Counts, from_file: bool) -> list[Report]:
         if not runnable:
             gradient = {"kind": "none", "reason": "the operator is not supported"}
         elif (op := registry.find(name, domain)) is None:
-            gradient = {"kind": "expansion"}  # a retired operator, which import spells in current ones
+            gradient = {"kind": "expansion"}  # a retired operator, which import rewrites in current ones
         else:
             gradient = gradient_of(op)
         rows.append(

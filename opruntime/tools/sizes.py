@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from opruntime.errors import Error, did_you_mean
 from opruntime.ir import Dim, Graph, TensorType, Value, dims, types
+from opruntime.ir.assumptions import Assumptions
 from opruntime.ir.rewriting import rewrite
 from opruntime.ir.shapes import same_shape
 from opruntime.tools.tensor_files import required_inputs
@@ -51,18 +52,18 @@ def guessed_shapes(graph: Graph, named_sizes: Mapping[str, int]) -> dict[str, tu
 
 
 def _implied_by_weights(graph: Graph) -> dict[Dim, int]:
-    """The open sizes that are a convolution's channels or a matrix product's depth."""
+    """The open sizes that a layer's shape rule ties to its weights', such as a convolution's channels."""
+    assumed = Assumptions()
+    with assumed.active():
+        for node in graph.nodes:
+            if node.op.weights and node.op.infer is not None and all(x.has_rank for x in node.operands):
+                node.op.infer(*node.inputs, **node.attrs)
     implied: dict[Dim, int] = {}
-    for node in graph.nodes:
-        if node.op.name not in ("Conv", "MatMul", "Gemm") or not all(x.has_rank for x in node.operands):
-            continue
-        x, w, attrs = node.operands[0].dims, node.operands[1].dims, node.attrs
-        if node.op.name == "Conv":
-            size, needed = x[-1 if attrs["order"] == "NHWC" else 1], w[1] * attrs["group"]
-        else:
-            size, needed = x[0 if attrs.get("transA") else -1], w[-1 if attrs.get("transB") or len(w) == 1 else -2]
-        if not isinstance(size, int) and isinstance(needed, int):
-            implied.setdefault(size, needed)
+    for guard in assumed.guards:
+        needed = abs(guard.size.terms.get((), 0))
+        for size in (needed + guard.size, needed - guard.size):
+            if guard.exact and dims.as_symbol(size) is not None:
+                implied.setdefault(size, needed)
     return implied
 
 

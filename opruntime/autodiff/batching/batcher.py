@@ -44,7 +44,7 @@ class Batcher:
 
         def add(node: Node) -> bool:
             b.node_name, b.makes_gradient = node.name or outer_name, node.is_gradient or outer_gradient
-            results = self._node(b, node, [value and operand(value) for value in node.inputs])
+            results = self._node(b, node, [operand(value) if value else None for value in node.inputs])
             known.update(zip(node.outputs, results or ()))
             return results is not None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from opruntime.ir import Builder, Node, SequenceType, TensorType, Value, dims
 from opruntime.ir.dims import Atom
 from opruntime.ir.registry import as_tuple
-from opruntime.ir.rewriting import copy_nodes
+from opruntime.ir.rewriting import copy_nodes, rewrite
 from opruntime.ir.types import INT64
 from opruntime.ops.batching import Operand
 from opruntime.ops.control.bodies import close, declare
@@ -53,10 +53,19 @@ def one_by_one(
     body = b.subgraph()
     copies = {old: declare(body, row_type(x, 0), "example") for old, x in scanned.items()}
     copies.update((old, body.adopt(x.value)) for old, x in read.items() if not x.is_mapped)
-    copy_nodes(body, nodes, copies, keep_names=False)
+    copy_nodes(body, nodes, copies, _unseeded, keep_names=False)
     graph = close(body, [copies[y] for y in wanted])
     outputs = b.Scan(*scanned.values(), body=graph, num_scan_inputs=len(scanned))
     return as_tuple(outputs)
+
+
+def _unseeded(b: Builder, node: Node, inputs: Sequence[Value | None]) -> Sequence[Value] | None:
+    """With its seed, a random node in a loop would give every example the same draws."""
+    if not node.is_random:
+        return None
+    attrs = {name: None if name == "seed" else value for name, value in node.attrs.items()}
+    attrs.update((name, rewrite(body, _unseeded)) for name, body in node.subgraphs.items())
+    return b.add_node(node.op, inputs, attrs, len(node.outputs))
 
 
 def _with_sequences(
@@ -82,7 +91,7 @@ def _with_sequences(
         )
 
     copies = {old: example(x.value) if x.is_mapped else body.adopt(x.value) for old, x in read.items()}
-    copy_nodes(body, nodes, copies, keep_names=False)
+    copy_nodes(body, nodes, copies, _unseeded, keep_names=False)
     tensors = [y for y in wanted if y not in sequences]
     stacks = [appended(stack, copies[y]) for stack, y in zip(earlier, sequences)]
     graph = close(body, [body.Identity(condition), *stacks, *(copies[y] for y in tensors)])

@@ -28,11 +28,13 @@ def vmap(graph: Graph, names: str | Iterable[str]) -> Graph:
         known[value] = Operand(b.input(value.name, type_), value in mapped)
     b.defaults = {name: array for name, array in graph.defaults.items() if graph.value(name) not in mapped}
     known.update((x, Operand(copy_of(b, x, {}), False)) for x in graph.constants if x not in mapped)
-    count = _count(b, [known[value].value for value in mapped])
-    outputs = Batcher(count, draws_anew=True).add_nodes(
-        b, needed_nodes(graph.nodes, graph.outputs), known, graph.outputs
-    )
-    named = {old: _output(b, old, new, count) for old, new in dict(zip(graph.outputs, outputs)).items()}
+    given = dict(known)
+    first, *others = [value for value in mapped if isinstance(value.type, TensorType)] or [None]
+    count = b.Shape(known[first].value if first else b.SequenceAt(known[mapped[0]].value, 0), end=1)
+    known.update((value, Operand(_checked(b, known[value].value, count), True)) for value in others if value)
+    nodes = needed_nodes(graph.nodes, graph.outputs)
+    outputs = Batcher(count, draws_anew=True).add_nodes(b, nodes, known, graph.outputs)
+    named = {old: _output(b, old, given.get(old, new), count) for old, new in dict(zip(graph.outputs, outputs)).items()}
     for old, new in known.items():
         if not new.value.name_is_final and not b.has_name(old.name):
             b.rename(new.value, old.name)
@@ -74,9 +76,12 @@ def _with_axis(type_: Any, size: Dim) -> Type:
     return TensorType(type_.dtype, None if type_.dims is None else [size, *type_.dims])
 
 
-def _count(b: Builder, mapped: list[Value]) -> Value:
-    tensor = next((x for x in mapped if isinstance(x.type, TensorType)), None) or b.SequenceAt(mapped[0], 0)
-    return b.Shape(tensor, end=1)
+def _checked(b: Builder, x: Value, count: Value) -> Value:
+    """A run does not compare sizes of one name, and a single example would broadcast against many."""
+    b.node_name = f"as many examples in {x.name} as in the other mapped inputs"
+    checked = b.CheckShape(x, b.Concat(count, b.Shape(x, start=1), axis=0))
+    b.node_name = ""
+    return checked
 
 
 def _gains_axis(old: Value, known: dict[Value, Operand], outputs: dict[Value, Value]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from opruntime.errors import Error
-from opruntime.formats.onnx import interface, opsets, spelling
+from opruntime.formats.onnx import interface, opsets, writing
 from opruntime.formats.onnx.standardising import standardise
 from opruntime.formats.onnx.tensors import DataFile, write_tensor
 from opruntime.ir import Graph, Node, Type, Value, onnx_defs
@@ -89,7 +89,7 @@ class _GraphWriter:
             self._write_node(node)
 
     def _write_node(self, node: Node) -> None:
-        op, written = node.op, self._spell(node)
+        op, written = node.op, self._written(node)
         # Naming a constant writes it, which must come before this node.
         inputs = ["" if value is None else self._name(value) for value in written.inputs]
         captures = node.attrs.get("captures", 0) if node.subgraphs else 0
@@ -110,14 +110,14 @@ class _GraphWriter:
                 kind = (version.schema if version else op.schema).attributes[name].kind
                 self._write_attribute(proto, name, value, kind)
 
-    def _spell(self, node: Node) -> spelling.Spelling:
+    def _written(self, node: Node) -> writing.WrittenNode:
         if not node.op.standard:
-            return spelling.as_it_is(node)
+            return writing.as_it_is(node)
         opset = self._file.versions[node.op.domain]
         try:
-            return spelling.spell(node, opset)
+            return writing.write(node, opset)
         except Error as error:
-            later = (n for n in range(opset + 1, opsets.NEWEST[node.op.domain] + 1) if spelling.fits(node, n))
+            later = (n for n in range(opset + 1, opsets.NEWEST[node.op.domain] + 1) if writing.fits(node, n))
             advice = f"; opset {needed} would do" if (needed := next(later, None)) else ""
             raise node.error(f"it cannot be exported: opset {opset} {error}{advice}") from None
 

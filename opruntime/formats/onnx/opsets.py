@@ -86,5 +86,5 @@ def check_attribute(domain: str, operator: str, opset: int, name: str, kind: int
     if versions and expected is None:
         raise Error(f"it has no attribute {name!r} in opset {opset}.{did_you_mean(name, versions[0].attribute_types)}")
     if versions and expected != kind:
-        spell = onnx.AttributeProto.AttributeType.Name
-        raise Error(f"attribute {name} must be of type {spell(expected)}, not {spell(kind)}")
+        name_of = onnx.AttributeProto.AttributeType.Name
+        raise Error(f"attribute {name} must be of type {name_of(expected)}, not {name_of(kind)}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from onnx import TensorProto
 
 from opruntime.errors import Error
-from opruntime.formats.onnx import opsets, spelling
+from opruntime.formats.onnx import opsets, writing
 from opruntime.formats.onnx.block_weights.writing import write_block_weights
 from opruntime.formats.onnx.substitutes import SUBSTITUTES
 from opruntime.ir import Builder, Graph, Node, TensorType, Value, registry, types
@@ -54,7 +54,7 @@ def standardise(graph: Graph, opset: int | None) -> tuple[Graph, dict[str, int]]
 def _first_fit(node: Node, lowest: int) -> int:
     """The first opset from `lowest` on that holds the node. If none does, the newest, which the writer reports."""
     newest = opsets.NEWEST[node.op.domain]
-    return next((opset for opset in range(lowest, newest) if spelling.fits(node, opset)), newest)
+    return next((opset for opset in range(lowest, newest) if writing.fits(node, opset)), newest)
 
 
 def _graphs(graph: Graph) -> Iterator[Graph]:
@@ -99,8 +99,8 @@ class _Standardiser:
         return None
 
     def _in_older_operators(self, b: Builder, node: Node, inputs: Sequence[Value | None]) -> list[Value] | None:
-        """The node's replacement, if the opset cannot spell it and there is one."""
-        if node.op.domain or spelling.fits(node, self.opset, inputs):
+        """The node's replacement, if the opset cannot express it and there is one."""
+        if node.op.domain or writing.fits(node, self.opset, inputs):
             return None
         for how in filter(None, (SUBSTITUTES.get(node.op.name), node.op.expand)):
             try:

@@ -1,4 +1,4 @@
-"""Older operators that compute what a newer one does, for opsets that cannot spell it.
+"""Older operators that compute what a newer one does, for opsets that cannot express it.
 
 Each has the form of a record's `expand`, which is tried after it. It returns None where it cannot help.
 """

@@ -1,4 +1,4 @@
-"""RoiAlign, MaxRoiPool and NonMaxSuppression. The pools' gradients follow from their spelling in simpler operators."""
+"""RoiAlign, MaxRoiPool and NonMaxSuppression. The pools' gradients follow from their expansions."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""GridSample and AffineGrid. Their gradients follow from their spelling in simpler operators."""
+"""GridSample and AffineGrid. Their gradients follow from their expansions into simpler operators."""
 
 from typing import Any
 

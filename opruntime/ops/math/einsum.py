@@ -124,7 +124,7 @@ def _summed_to(b: Builder, term: _Term, needed: set[str]) -> _Term:
     return _Term(value, [label for label in term.labels if label in needed])
 
 
-def _stretched(b: Builder, term: _Term, other: _Term, labels: Labels) -> _Term:
+def _broadcast(b: Builder, term: _Term, other: _Term, labels: Labels) -> _Term:
     """The term broadcast to the other's sizes on these axes, where a symbolic one may turn out to be 1."""
     doubtful = [
         label for label in labels if term.dim(label) != other.dim(label) and not isinstance(term.dim(label), int)
@@ -153,7 +153,7 @@ def _contract(b: Builder, left: _Term, right: _Term, needed: set[str]) -> _Term:
     labels = batch + rows + columns
     if not inner:
         return _Term(_arranged(b, left, labels) * _arranged(b, right, labels), labels)
-    left, right = _stretched(b, left, right, inner), _stretched(b, right, left, inner)
+    left, right = _broadcast(b, left, right, inner), _broadcast(b, right, left, inner)
     singles = [[label] for label in batch]
     y = _grouped(b, left, [*singles, rows, inner]) @ _grouped(b, right, [*singles, inner, columns])
     if len(rows) != 1 or len(columns) != 1:

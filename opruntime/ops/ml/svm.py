@@ -16,7 +16,7 @@ _ATTRIBUTES = {
     "kernel_type": Attribute("string", "LINEAR", choices=("LINEAR", "POLY", "RBF", "SIGMOID")),
     "post_transform": POST_TRANSFORM,
 }
-_NO_GRADIENT = NoGradient("support vector machines are only evaluated; spell the kernel in ordinary operators")
+_NO_GRADIENT = NoGradient("support vector machines are only evaluated; write the kernel in ordinary operators")
 
 
 def _feature_count(attributes: Mapping[str, Any], supports: int, weights: int, linear_rows: int, pairs: int) -> int:

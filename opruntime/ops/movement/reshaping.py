@@ -113,7 +113,7 @@ def _batch_reshape(batch: Batch) -> Any:
         return None
     y, shape = batch.node.output, batch.inputs[1]
     if y.has_rank and all(isinstance(size, int) for size in y.dims):
-        return reshape(batch.b, batch.inputs[0], batch.size, *y.dims)
+        return reshape(batch.b, batch.inputs[0], batch.size, *y.dims)  # type: ignore[arg-type]
     return batch.apply({1: batch.shape(shape if shape.rank == 1 else batch.b.Reshape(shape, [-1]))})
 
 

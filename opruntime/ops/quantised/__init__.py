@@ -1,1 +1,1 @@
-"""Operators on tensors that are stored as small integer codes."""
+"""Operators on tensors that are stored as small integers or floats, with a scale."""

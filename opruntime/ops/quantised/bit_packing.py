@@ -62,15 +62,15 @@ def _extended(rows: np.ndarray, length: int) -> np.ndarray:
     return extended
 
 
-def _infer_pack(x: Value, *, axis: int, output_type: int, **spelling: Any) -> TensorType:
-    code, storage = _Code.of(**spelling), types.as_dtype(output_type)
+def _infer_pack(x: Value, *, axis: int, output_type: int, **layout: Any) -> TensorType:
+    code, storage = _Code.of(**layout), types.as_dtype(output_type)
     if storage not in (np.uint8, np.uint32):
         raise Error("output_type must be uint8 or uint32")
     return TensorType(storage, _with_length(x.dims, axis, code.words(x.dims[shapes.axis_index(axis, x.rank)], storage)))
 
 
-def _pack(x: np.ndarray, *, axis: int, output_type: int, **spelling: Any) -> np.ndarray:
-    code, storage = _Code.of(**spelling), types.as_dtype(output_type)
+def _pack(x: np.ndarray, *, axis: int, output_type: int, **layout: Any) -> np.ndarray:
+    code, storage = _Code.of(**layout), types.as_dtype(output_type)
     if (greatest := int(x.max(initial=0))) >= code.radix:
         raise Error(f"codes must be below {code.radix}, but one is {greatest}")
     rows = np.moveaxis(x, axis, -1)
@@ -92,8 +92,8 @@ def _check_count(code: _Code, count: Dim, words: Dim, storage: np.dtype) -> None
         raise Error(f"{words} words of {storage} do not hold exactly {count} codes")
 
 
-def _infer_unpack(x: Value, count: Value, *, axis: int, **spelling: Any) -> TensorType:
-    code = _Code.of(**spelling)
+def _infer_unpack(x: Value, count: Value, *, axis: int, **layout: Any) -> TensorType:
+    code = _Code.of(**layout)
     length = count.items[0] if count.items and proofs.plausible(count.items[0]) else None
     sizes = _with_length(x.dims, axis, length)
     if length is not None:
@@ -101,8 +101,8 @@ def _infer_unpack(x: Value, count: Value, *, axis: int, **spelling: Any) -> Tens
     return TensorType(_UINT8, sizes)
 
 
-def _unpack(x: np.ndarray, count: np.ndarray, *, axis: int, **spelling: Any) -> np.ndarray:
-    code, length = _Code.of(**spelling), count.item()
+def _unpack(x: np.ndarray, count: np.ndarray, *, axis: int, **layout: Any) -> np.ndarray:
+    code, length = _Code.of(**layout), count.item()
     rows = np.ascontiguousarray(np.moveaxis(x, axis, -1), x.dtype.newbyteorder("<"))
     _check_count(code, length, rows.shape[-1], x.dtype)
     leading, groups = rows.shape[:-1], code.groups(length)

@@ -53,7 +53,7 @@ def _batch_size(batch: Batch) -> Operand:
 
 def _batch_eye_like(batch: Batch) -> Operand:
     example = batch.b.Expand(batch.b.constant(0, dtype=batch.inputs[0].dtype), _example_shape(batch))
-    return Operand(*batch.apply({0: example}), False)
+    return Operand(batch.apply({0: example})[0], False)
 
 
 register(

@@ -5,9 +5,8 @@ written for one example as a matrix product with its patches, and that is batche
 """
 
 import functools
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opruntime.ir import Builder, Value
@@ -15,18 +14,19 @@ from opruntime.kernels import geometry
 from opruntime.kernels.geometry import Window
 from opruntime.ops.batching import Batch, folded
 from opruntime.ops.common import int_vector, reshape, size_of, sizes_of
+from opruntime.ops.math.matmul import transposed
 from opruntime.ops.windows.graph_geometry import (
     Amount,
     last_entries,
     last_sizes,
     pad_last_axes,
     run_time_windows,
-    slice_axis,
+    tap_cells,
 )
 
 
 def _product(sizes: Sequence[Amount]) -> Amount:
-    return functools.reduce(operator.mul, sizes)
+    return functools.reduce(operator.mul, sizes) if sizes else 1
 
 
 def _channels_last(b: Builder, x: Value, order: str = "NCHW") -> Value:
@@ -42,7 +42,7 @@ def _by_group(b: Builder, x: Value, group: int, taps: int = 0) -> Value:
     *sizes, channels = sizes_of(b, x)
     rows, cells, channels = (
         _product(sizes[: len(sizes) - taps]),
-        math.prod(sizes[len(sizes) - taps :]),
+        _product(sizes[len(sizes) - taps :]),
         channels // group,
     )
     if group == 1:
@@ -52,12 +52,12 @@ def _by_group(b: Builder, x: Value, group: int, taps: int = 0) -> Value:
     )
 
 
-def _from_groups(b: Builder, x: Value, places: Sequence[Amount], taps: Sequence[int], channels: Amount) -> Value:
+def _from_groups(b: Builder, x: Value, places: Sequence[Amount], taps: Sequence[Amount], channels: Amount) -> Value:
     """The inverse of `_by_group`, for groups of so many channels."""
     if x.rank == 2:
         return reshape(b, x, *places, *taps, channels)
     group = size_of(b, x, 0)
-    x = b.Transpose(reshape(b, x, group, _product(places), math.prod(taps), channels), perm=[1, 2, 0, 3])
+    x = b.Transpose(reshape(b, x, group, _product(places), _product(taps), channels), perm=[1, 2, 0, 3])
     return reshape(b, x, *places, *taps, channels * group)
 
 
@@ -67,52 +67,56 @@ def _filters(b: Builder, w: Value, group: int) -> Value:
     return reshape(b, _channels_last(b, w), *[group] * (group > 1), count // group, _product(rest))
 
 
-def _swapped(b: Builder, x: Value) -> Value:
-    return b.Transpose(x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+def _padded_lengths(windows: Sequence[Window]) -> list[Amount]:
+    return [window.begin + window.length + window.end for window in windows]
+
+
+def _cells(b: Builder, windows: Sequence[Window]) -> Value:
+    """[*windows, *taps]: the cell of the padded, flattened image that each tap of each window reads."""
+    rank, cells = len(windows), b.constant(0)
+    for axis, (window, length) in enumerate(zip(windows, _padded_lengths(windows))):
+        others = [other for other in range(2 * rank) if other % rank != axis]
+        own = b.Transpose(tap_cells(b, window))
+        cells = cells * length + (b.Unsqueeze(own, others) if others else own)
+    return cells
 
 
 def _patches(b: Builder, x: Value, windows: Sequence[Window], group: int) -> Value:
     """[group, window, tap and channel]: what each window reads."""
-    x, rank = pad_last_axes(b, x, [w.begin for w in windows], [w.end for w in windows], order="NHWC"), len(windows)
-    for axis, window in enumerate(windows, start=1):
-        x = b.Unfold(x, dim=axis, size=window.span, step=window.stride)
-        x = slice_axis(b, x, x.rank - 1, 0, step=window.dilation)
-    return _by_group(b, b.Transpose(x, perm=[*range(rank + 1), *range(rank + 2, x.rank), rank + 1]), group, rank)
+    x = pad_last_axes(b, x, [w.begin for w in windows], [w.end for w in windows], order="NHWC")
+    flat = reshape(b, x, size_of(b, x, 0), _product(_padded_lengths(windows)), size_of(b, x, -1))
+    return _by_group(b, b.Gather(flat, _cells(b, windows), axis=1), group, len(windows))
 
 
 def _spread(b: Builder, y: Value, w: Value, windows: Sequence[Window], group: int) -> Value:
     """The adjoint of a convolution: each cell of y adds its filters to the cells of its window."""
-    rank, places = len(windows), sizes_of(b, y)[:-1]
-    shares = _by_group(b, y, group) @ _filters(b, w, group)
-    x = _from_groups(b, shares, places, [window.size for window in windows], size_of(b, w, 1))
-    x = b.Transpose(x, perm=[*range(rank + 1), 2 * rank + 1, *range(rank + 1, 2 * rank + 1)])
-    for axis, window in reversed(list(enumerate(windows, start=1))):
-        sizes = sizes_of(b, x)[:-1]
-        if window.dilation > 1:
-            x = b.SliceGradient(x, int_vector(b, [*sizes, window.span]), [0], [window.span], [-1], [window.dilation])
-        sizes[axis] = window.begin + window.length + window.end
-        x = b.UnfoldBackward(x, int_vector(b, sizes), dim=axis, size=window.span, step=window.stride)
+    places, lengths = sizes_of(b, y)[:-1], _padded_lengths(windows)
+    rows = _by_group(b, y, group) @ _filters(b, w, group)
+    shares = _from_groups(b, rows, places, [window.size for window in windows], size_of(b, w, 1))
+    channels = size_of(b, shares, -1)
+    flat = b.GatherGradient(shares, _cells(b, windows), int_vector(b, [places[0], _product(lengths), channels]), axis=1)
+    x = reshape(b, flat, places[0], *lengths, channels)
     return pad_last_axes(b, x, [-w.begin for w in windows], [-w.end for w in windows], order="NHWC")
 
 
 def _windows(b: Builder, x: Value, w: Value, attributes: Any, rule: Any = geometry.windows) -> list[Window]:
     return run_time_windows(
-        b, last_sizes(b, x, x.rank - 2, attributes["order"]), _taps(w, attributes), attributes, rule
+        b, last_sizes(b, x, x.rank - 2, attributes["order"]), _taps(b, w, attributes), attributes, rule
     )
 
 
-def _taps(w: Value, attributes: Any) -> Any:
-    return attributes["kernel_shape"] or w.dims[2:]
+def _taps(b: Builder, w: Value, attributes: Any) -> Sequence[Amount]:
+    return attributes["kernel_shape"] or sizes_of(b, w)[2:]
 
 
 def _conv(b: Builder, x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Value:
     order, group, windows = attributes["order"], attributes["group"], _windows(b, x, w, attributes)
-    rows = _patches(b, _channels_last(b, x, order), windows, group) @ _swapped(b, _filters(b, w, group))
+    rows = _patches(b, _channels_last(b, x, order), windows, group) @ transposed(b, _filters(b, w, group))
     y = _from_groups(b, rows, [size_of(b, x, 0), *(window.count for window in windows)], [], size_of(b, w, 0) // group)
     return _in_order(b, y if bias is None else y + bias, order)
 
 
-def _transposed(b: Builder, x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Value:
+def _conv_transpose(b: Builder, x: Value, w: Value, bias: Value | None = None, **attributes: Any) -> Value:
     order, windows = attributes["order"], _windows(b, x, w, attributes, geometry.transposed_windows)
     y = _spread(b, _channels_last(b, x, order), w, windows, attributes["group"])
     return _in_order(b, y if bias is None else y + bias, order)
@@ -120,7 +124,7 @@ def _transposed(b: Builder, x: Value, w: Value, bias: Value | None = None, **att
 
 def _input_gradient(b: Builder, dy: Value, w: Value, input_shape: Value, **attributes: Any) -> Value:
     order = attributes["order"]
-    windows = run_time_windows(b, last_entries(b, input_shape, dy.rank - 2, order), _taps(w, attributes), attributes)
+    windows = run_time_windows(b, last_entries(b, input_shape, dy.rank - 2, order), _taps(b, w, attributes), attributes)
     return _in_order(b, _spread(b, _channels_last(b, dy, order), w, windows, attributes["group"]), order)
 
 
@@ -129,27 +133,23 @@ def _weight_gradient(b: Builder, x: Value, dy: Value, weight_shape: Value, **att
     taps = attributes["kernel_shape"] or last_entries(b, weight_shape, rank)
     windows = run_time_windows(b, last_sizes(b, x, rank, order), taps, attributes)
     x, dy = _channels_last(b, x, order), _channels_last(b, dy, order)
-    dw = _swapped(b, _by_group(b, dy, group)) @ _patches(b, x, windows, group)
+    dw = transposed(
+        b, transposed(b, _patches(b, x, windows, group)) @ _by_group(b, dy, group)
+    )  # packs the smaller side
     return _in_order(b, reshape(b, dw, size_of(b, dy, -1), *taps, size_of(b, x, -1) // group))
 
 
-def _by_patches(batch: Batch, build: Callable[..., Value], w: Value) -> Any:
-    """Unfold needs the filters' spatial sizes as numbers."""
-    is_fixed = w.has_rank and all(isinstance(size, int) for size in _taps(w, batch.node.attrs))
-    return batch.through(build) if is_fixed else None
-
-
 def batch_conv(batch: Batch) -> Any:
-    return folded()(batch) or _by_patches(batch, _conv, batch.node.operands[1])
+    return folded()(batch) or batch.through(_conv)
 
 
 def batch_transposed(batch: Batch) -> Any:
-    return folded()(batch) or _by_patches(batch, _transposed, batch.node.operands[1])
+    return folded()(batch) or batch.through(_conv_transpose)
 
 
 def batch_input_gradient(batch: Batch) -> Any:
-    return folded(shape=2)(batch) or _by_patches(batch, _input_gradient, batch.node.operands[1])
+    return folded(shape=2)(batch) or batch.through(_input_gradient)
 
 
 def batch_weight_gradient(batch: Batch) -> Any:
-    return _by_patches(batch, _weight_gradient, batch.node.output)
+    return batch.through(_weight_gradient)
