@@ -32,7 +32,7 @@ def _why_not(node: Node) -> str | None:
 @lowers("Attend", dtypes={FLOAT32, INT64}, refuses=_why_not, expands=_is_better_in_parts)
 def _attend(r: Lowering, node: Node) -> View:
     q, k, v = (r.contiguous_last(r.view(value)) for value in node.operands[:3])
-    bias, starts, stops, sinks = (value and r.view(value) for value in map(node.input, range(3, 7)))
+    bias, starts, stops, sinks = (r.view(value) if value else None for value in map(node.input, range(3, 7)))
     (batch, heads, length, _), (_, shared_heads, keys, _) = q.dims, k.dims
     size = dims.evaluate(q.dims[3], {})
     value_size = v.dims[3] if isinstance(v.dims[3], int) else size  # exporters leave a cache's open

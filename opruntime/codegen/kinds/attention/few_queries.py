@@ -4,7 +4,6 @@ The keys are cut into parts so that a few heads can occupy many threads, and a s
 depends on the sizes alone, so that any number of threads gives the same bits.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -30,7 +29,7 @@ from opruntime.codegen.machine import CACHE_LINE, Machine
 from opruntime.codegen.schedules import BoundCut, UnitCut, ceil_divide, own_units, share_evenly
 from opruntime.ir.dims import Dim
 
-_BLOCK = 32  # keys that every row takes in turn, while they are in the first-level cache
+_BLOCK = 16  # keys that every row takes in turn, while they are in the first-level cache
 _WANTED_PARTS = 32  # over all heads
 _SHORTEST_PART = 64
 _MOST_SUMS = 8  # vectors of a row's result that are held in registers
@@ -103,6 +102,7 @@ class FewQueries(AttentionKernel):
         args, cut, lanes = k.arguments(AttentionArguments), k.cut(PartsCut), k.machine.lanes(F32)
         starts, stops, biases = (k.array(most_few_rows(k.machine), I64) for _ in range(3))
         scaled, logits, pace = k.scratch.of(F32), k.array(_BLOCK, F32), _ONE // args.rows + 1
+        lead = k.select(args.rows > 1, _BLOCK, 0)  # the first row reads a block before the last has asked for its end
         with k.loop(*own_units(k)) as part:
             unit, rank = k.unravel(part, [part, cut.parts])
             low, high = k.variable(args.keys), k.variable(0)
@@ -123,8 +123,8 @@ class FewQueries(AttentionKernel):
             last = k.at_most(first + length, high.value)
             keys, values = keys_and_values(k, unit)
             with k.loop(first, last, _BLOCK) as block:
-                coming_values = _Prefetcher(values, self.value_size, block, pace)
-                coming_keys = _Prefetcher(keys, self.size, k.at_most(block + _BLOCK, last), pace)
+                coming_values = _Prefetcher(values, self.value_size, block + lead, pace)
+                coming_keys = _Prefetcher(keys, self.size, k.at_most(block + _BLOCK, last) + lead, pace)
                 with k.loop(0, args.rows) as row:
                     start = k.at_least(block, starts[row])
                     stop = k.at_most(k.at_most(block + _BLOCK, last), stops[row])
@@ -155,8 +155,10 @@ class FewQueries(AttentionKernel):
             products = []
             for lane in range(lanes):
                 key = keys.row(k.at_most(first + lane, stop - 1))
-                terms = [(factor, (key + at).load(lanes, mask)) for factor, (at, mask) in zip(factors, spans)]
-                products.append(functools.reduce(lambda s, t: k.fma(*t, s), terms[1:], terms[0][0] * terms[0][1]))
+                total = k.constant(-0.0, F32, lanes)
+                for factor, (at, mask) in zip(factors, spans):
+                    total = k.fma(factor, (key + at).load(lanes, mask), total)
+                products.append(total)
                 coming.advance()
             scores, is_real = self.capped(_lane_sums(products)), k.first_lanes(stop - first, lanes)
             if bias is not None:

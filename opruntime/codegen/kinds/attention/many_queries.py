@@ -34,8 +34,8 @@ from opruntime.codegen.schedules import BoundCut, Cut, ceil_divide, task_count
 HIDING = -1e30
 """A bias this low leaves a key no weight, beside one whose bias is higher."""
 
-_BLOCK = 48  # keys; a multiple of each machine's lanes and of its tile's height
-_MOST_TILES = 8  # in a task, which copies each block of keys once for all of them
+_BLOCK = 96  # keys; a multiple of each machine's lanes and of its tile's height
+_MOST_TILES = 16  # in a task, which copies each block of keys once for all of them
 _LINE = CACHE_LINE // F32.itemsize
 
 
