@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import opruntime
+from opruntime.codegen import machine
+from opruntime.codegen.kinds.integer_tile import dot_instruction
 from tests.formats.models import one_node
 from tests.ops.test_block_quantisation import LAYOUTS, quantised
-from tests.support import assert_close, make_graph, normal, run_onnxruntime
+from tests.support import assert_close, make_graph, normal, run_graph, run_onnxruntime
 
 
 def floats(*shape):
@@ -19,14 +21,35 @@ def product_session(operands, attributes, depth, **others):
     return opruntime.Session(b.build(y=b.BlockQuantizedMatMul(a, *operands, **attributes, **others)), threads=2)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_one_plan_serves_any_count_of_rows(generated, layout):
-    for shape in (37, 150), (3, 5), (20, 4500), (2200, 33):
-        operands, attributes, matrix = quantised(shape, **layout)
-        for transposed, right in enumerate((matrix, matrix.T)):
-            session = product_session(operands, attributes, len(right), transB=transposed)
-            for a in (floats(rows, len(right)) for rows in (1, 3, 4, 13)):
-                assert_close(session.run(None, {"a": a}), [a @ right])
+@pytest.mark.parametrize(
+    ("layout", "shape"), list(zip(LAYOUTS.values(), [(37, 4500), (2200, 33), (3, 5), (20, 2301), (37, 150), (70, 64)]))
+)
+def test_one_plan_serves_any_count_of_rows(generated, layout, shape):
+    operands, attributes, matrix = quantised(shape, **layout)
+    for transposed, right in enumerate((matrix, matrix.T)):
+        session = product_session(operands, attributes, len(right), transB=transposed)
+        for a in (floats(rows, len(right)) for rows in (1, 3, 4, 131)):
+            assert_close(session.run(None, {"a": a}), [a @ right])
+        assert len(session._plans({"a": a})) == 1
+
+
+def test_weights_are_packed_once_and_rows_are_rounded_once(generated):
+    (data, scales, _), attributes, _ = quantised((40, 64), block_size=32)
+    (other, _, _), _, _ = quantised((40, 64), block_size=32, seed=1)
+
+    def function(b, indices):
+        tied = b.constant(data), b.constant(scales)
+        x = b.BlockQuantizedGather(indices, *tied, **attributes)
+        gate, up = (b.BlockQuantizedMatMul(x, w, tied[1], **attributes, accuracy_level=4) for w in (tied[0], other))
+        return b.BlockQuantizedMatMul(gate * b.Sigmoid(gate) * up, *tied, **attributes, transB=0)
+
+    graph, feeds = make_graph(function, np.array([3, 39]))
+    session = opruntime.Session(graph, kernels="generated")
+    assert_close(session.run(None, feeds), run_graph(graph, feeds), 3e-2)
+    plan = session._plans(feeds)[0].plan
+    rounding = ["QuantiseRows"] * (dot_instruction(machine.current()) != "portable")
+    assert [launch.kernel_name for launch in plan.launches] == ["BlockLookup", *rounding, *["BlockProduct"] * 3]
+    assert [launch.kernel_name for launch in plan.setup] == ["Pack"] * 3
 
 
 @pytest.mark.parametrize("layout", [*LAYOUTS.values(), {"block_size": 128}], ids=[*LAYOUTS, "long blocks"])

@@ -1,9 +1,11 @@
 """Float16 models run on the float32 kernels, between casts that fuse with them."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from tests.support import assert_tiers_agree, normal, run
+import opruntime
+from tests.support import assert_close, assert_tiers_agree, normal, run, run_graph
 
 
 def half(*shape):
@@ -46,3 +48,26 @@ def test_operators_that_llvm_narrows_to_float16(generated):
 def test_float64_is_rounded_once(generated):
     x = np.full(20, 1 + 2**-11 + 2**-40)
     assert run(lambda b, x: b.Cast(x, to=np.float16), x, kernels="auto").tolist() == [1 + 2**-10] * 20
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_products_read_their_weights_in_16_bits(generated, dtype):
+    """Few rows convert the weights as they go, and many convert a chunk at a time."""
+    w, filters = normal(70, 2100, dtype=dtype), normal(21, 50, 3, 3, dtype=dtype)
+    b = opruntime.Builder()
+    x, image = b.input("x", dtype, ["rows", 2100]), b.input("image", dtype, [1, 50, "height", 9])
+    outputs = b.Gemm(x, w, transB=1), b.Conv(image, filters, pads=[1] * 4, strides=[2, 2])
+    graph = b.build(*(b.Cast(y, to=np.float32) for y in outputs))
+    session = opruntime.Session(graph, kernels="generated", threads=1)
+    for rows in (1, 61):
+        feeds = {"x": normal(rows, 2100, dtype=dtype), "image": normal(1, 50, rows, 9, dtype=dtype)}
+        assert_close(session.run(None, feeds), run_graph(graph, feeds))
+    assert {launch.kernel_name for launch in session._plans(feeds)[0].plan.setup} == {"Pack"}
+
+
+def test_bfloat16_is_rounded_to_the_nearest_even(generated):
+    halves = np.arange(2**16, dtype=np.uint32) << 16
+    x = np.concatenate([halves + low for low in (0, 1, 0x7FFF, 0x8000, 0x8001)]).view(np.float32)
+    y = run(lambda b, x: b.Cast(b.Cast(x, to=ml_dtypes.bfloat16), to=np.float32), x, kernels="generated")
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(y, x.astype(ml_dtypes.bfloat16).astype(np.float32))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opruntime.codegen.kinds.borders import BorderArguments
 from opruntime.codegen.kinds.narrow_tile import narrow_tile
 from opruntime.codegen.kinds.product import Product, ProductArguments, ProductSchedule
-from opruntime.codegen.kinds.tile import Tile, choose_tile
+from opruntime.codegen.kinds.tile import HalfTile, Tile, choose_tile
 from opruntime.codegen.kinds.transpose import Contiguous, Pack, PackArguments
 from opruntime.codegen.schedules import Evenly, parts_of
 from opruntime.ir import dims
@@ -16,6 +16,7 @@ from opruntime.kernels.geometry import Window
 from opruntime.lowering.context import Lowering, per_region
 from opruntime.lowering.drafts import FusedDraft
 from opruntime.lowering.expressions import Expression, write_fusion
+from opruntime.lowering.halves import as_stored
 from opruntime.lowering.launch import Launch, Rows, aligned_buffers
 from opruntime.lowering.views import View, merge_axes
 
@@ -33,9 +34,15 @@ def pack_for_rows(r: Lowering, b: View, batch_rank: int) -> Packed:
     """Like `pack`, for a left operand that is contiguous along its depth, which opens the narrow tile to it."""
     tile = narrow_tile_for(r, b, batch_rank)
     if tile is None:
-        return pack(r, b, batch_rank)
+        return pack_as_stored(r, b, batch_rank)
     by_column = r.dense(b, [*range(batch_rank), b.rank - 1, *range(batch_rank, b.rank - 1)])
     return Packed(by_column.split(batch_rank, 1, b.dims[batch_rank]), tile, batch_rank)
+
+
+def pack_as_stored(r: Lowering, b: View, batch_rank: int) -> Packed:
+    """Like `pack`, but a 16-bit weight stays so. Only `multiply` can read the result."""
+    tile, stored = choose_tile(r.machine, b.dtype, r.estimate(b.dims[-1])), as_stored(r, b)
+    return pack(r, stored, batch_rank, tile if stored is b else HalfTile(**vars(tile), stored=stored.dtype))
 
 
 def narrow_tile_for(r: Lowering, b: View, batch_rank: int) -> Tile | None:
@@ -154,6 +161,7 @@ class _OpenProduct:
         arguments = ProductArguments(
             fusion=bound,
             tile=tile,
+            wide_tile=tile.wide if isinstance(tile, HalfTile) else None,
             a=a,
             a_step=a.strides[-1],
             b=b,
@@ -178,7 +186,7 @@ class _OpenProduct:
             # A window reads beyond its own rows of `a`.
             whole = [b, *parts_of(self.border, View)]
             aligned = aligned_buffers(operands, [a, *whole]) if is_padded else aligned_buffers([a, *operands], whole)
-            matrix_bytes = tap_count * depth * columns * a.dtype.itemsize
+            matrix_bytes = tap_count * depth * columns * b.dtype.itemsize
             by_rows = Rows(batch_count, row_count, aligned, tile.rows, matrix_bytes)
         schedule = ProductSchedule(
             tile=tile,

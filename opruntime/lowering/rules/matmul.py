@@ -2,7 +2,7 @@
 
 from opruntime.ir import Node, shapes
 from opruntime.lowering.context import Lowering
-from opruntime.lowering.launchers.products import multiply, pack, pack_for_rows
+from opruntime.lowering.launchers.products import multiply, pack_as_stored, pack_for_rows
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import reshape
 from opruntime.lowering.views import View
@@ -24,5 +24,5 @@ def as_matrices(r: Lowering, a: View, b: View) -> tuple[View, View, int]:
 def _matmul(r: Lowering, node: Node) -> View:
     a, b, batch_rank = as_matrices(r, *map(r.view, node.operands))
     target = r.allocate(a.dtype, (*a.dims[:-1], b.dims[-1]))
-    multiply(r, a, (pack_for_rows if a.strides[-1] == 1 else pack)(r, b, batch_rank), target)
+    multiply(r, a, (pack_for_rows if a.strides[-1] == 1 else pack_as_stored)(r, b, batch_rank), target)
     return reshape(r, target, node.output.dims)

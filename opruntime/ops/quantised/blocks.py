@@ -10,7 +10,9 @@ from opruntime.ir import Attribute, Builder, Dim, Node, Parameter, Schema, Tenso
 from opruntime.ir.schema import FLOATS, tensors
 from opruntime.ir.types import INT64, is_float
 from opruntime.kernels.block_quantisation import Layout, Matrix, packed_bytes
+from opruntime.ops.batching import leading
 from opruntime.ops.common import cast
+from opruntime.ops.math.matmul import product_flops
 from opruntime.ops.sweep import Sweep
 
 _BYTES = tensors("uint8", "int8")
@@ -149,6 +151,9 @@ register(
     kernel=_product,
     export=_export_product,
     gradient=_product_gradient,
+    batch=leading(),
+    flops=product_flops,
+    settings=(2, 3),
 )
 
 
@@ -197,4 +202,6 @@ register(
     kernel=_gather,
     export=_export_gather,
     gradient=_gather_gradient,
+    batch=leading(),
+    settings=(2, 3),
 )

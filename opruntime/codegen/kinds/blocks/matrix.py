@@ -122,6 +122,16 @@ class Rows:
         assert result is not None
         return result
 
+    def in_place(self, word: Expr, position: int) -> tuple[Expr, float]:
+        """The level at this position of some words, and what to multiply it by. Masking a value where it lies in its
+        byte saves a shift, and leaves it too large by a power of two.
+        """
+        format_, mask = self.format, (1 << self.format.bits) - 1
+        if format_.levels:
+            return self.level(word >> position * format_.bits & mask), 1
+        byte, place = divmod(position, format_.per_byte)
+        return self.level(word >> 8 * byte & mask << place * format_.bits), 2.0 ** (-place * format_.bits)
+
     def across(self, position: Expr) -> Expr:
         """The value at one position of each of these rows."""
         block = position // self.format.block_size

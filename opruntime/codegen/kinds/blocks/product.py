@@ -1,6 +1,7 @@
 """The product with a block-quantised matrix. The run's row count decides how it reads the one packed copy."""
 
 import dataclasses
+from typing import Any
 
 from opruntime.codegen.arguments import P, S
 from opruntime.codegen.kernel import Routine, Task
@@ -9,8 +10,11 @@ from opruntime.codegen.kinds.blocks.tiles import ByteTile
 from opruntime.codegen.kinds.product import Chunk, Multiplier, Product, ProductArguments, ProductCut, ProductSchedule
 from opruntime.codegen.language import F32, Expr, Function, Pointer
 from opruntime.codegen.machine import Machine
+from opruntime.codegen.schedules import BoundCut
 from opruntime.codegen.structs import Struct
 
+_FEWEST_TASKS_PER_THREAD = 6
+_LONG_BLOCK = 120  # rows
 _FEW_ROWS = 3  # for more, a panel is worth dequantising into scratch
 
 
@@ -27,12 +31,15 @@ class Dequantise(Struct, Routine):
         format_, lanes, target = self.format, k.machine.lanes(F32), k.at(target_at, F32)
         per_word, width, panel = format_.per_word, format_.width, Rows.at(k, format_, addresses)
         whole = count // per_word * per_word if format_.group else k.index(0)
-        with k.loop(0, whole, per_word) as done, k.loop(0, width, lanes) as column:
-            rows, block = panel.select(column, lanes), (start + done) // format_.block_size
-            word, zero, scale = rows.word((start + done) // per_word), rows.zero(block), rows.scale(block)
-            for position in range(per_word):
-                level = rows.level(word >> position * format_.bits & (1 << format_.bits) - 1)
-                (target + ((done + position) * width + column)).store((level - zero) * scale)
+        with k.loop(0, whole, per_word) as done:
+            block = (start + done) // format_.block_size
+            for column in range(0, width, lanes):
+                rows = panel.select(column, lanes)
+                word, scale = rows.word((start + done) // per_word), rows.scale(block)
+                offset = -rows.zero(block) * scale
+                for position in range(per_word):
+                    level, factor = rows.in_place(word, position)
+                    (target + ((done + position) * width + column)).store(k.fma(level, scale * factor, offset))
         with k.loop(whole, count) as done, k.loop(0, width, lanes) as column:
             (target + (done * width + column)).store(panel.select(column, lanes).across(start + done))
 
@@ -97,6 +104,17 @@ class BlockProductSchedule(ProductSchedule):
     @property
     def _dequantises(self) -> bool:
         return not isinstance(self.tile, ByteTile) and not (self.has_row_tile and self.rows <= _FEW_ROWS)
+
+    def cut(self, machine: Machine, threads: int) -> BoundCut:
+        """Each block of rows dequantises the panels anew, so rows are cut less readily than in an ordinary product."""
+        cut: Any = super().cut(machine, threads)
+        block = cut.block
+        while self._dequantises and block < min(self.rows, _LONG_BLOCK):
+            longer = self._cut(machine, 1, self.rows, block := 2 * block, cut.group)
+            if longer.tasks < _FEWEST_TASKS_PER_THREAD * threads:
+                break
+            cut = longer
+        return cut
 
     def _writes_floats(self, block: int) -> bool:
         return self._dequantises

@@ -59,22 +59,16 @@ class RowTile(BlockTile):
                 (k.at(sums_at, F32) + (row * self.width + vector * self.lanes)).store(total.value)
 
     def _add_group(self, a: Pointer, columns: list[Rows], first: Expr, sums: list[Variable]) -> None:
-        """A value is masked where it lies in its byte, and so is too large by a power of two. Each place in the byte
-        has a sum of its own, which is brought down afterwards.
-        """
-        k, format_, mask = a.k, self.format, (1 << self.format.bits) - 1
-        parts = [[k.variable(k.constant(0, F32, self.lanes)) for _ in range(format_.per_byte)] for _ in columns]
-        factors = [1 if format_.levels else 2.0 ** (-place * format_.bits) for place in range(format_.per_byte)]
+        """Each place in a byte has a sum of its own, since each needs another factor."""
+        k, format_, factors = a.k, self.format, [1.0] * self.format.per_byte
+        parts = [[k.variable(k.constant(0, F32, self.lanes)) for _ in factors] for _ in columns]
         with k.loop(0, self.group // format_.per_word) as index:
             words = [column.word(first // format_.per_word + index) for column in columns]
             for position in range(format_.per_word):
-                (byte, place), x = divmod(position, format_.per_byte), a[index * format_.per_word + position]
+                place, x = position % format_.per_byte, a[index * format_.per_word + position]
                 for column, word, part in zip(columns, words, parts):
-                    if format_.levels:
-                        value = word >> position * format_.bits & mask
-                    else:
-                        value = word >> 8 * byte & mask << place * format_.bits
-                    part[place].value = k.fma(x, column.level(value), part[place].value)
+                    level, factors[place] = column.in_place(word, position)
+                    part[place].value = k.fma(x, level, part[place].value)
         block, negated = first // format_.block_size, -a.load(self.group).fold(operator.add)
         for column, part, total in zip(columns, parts, sums):
             value = part[0].value
