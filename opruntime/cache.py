@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import hashlib
+import importlib.util
 import os
+import sys
 import time
 from typing import Literal
 
@@ -11,7 +13,11 @@ from opruntime import limits
 
 Kind = Literal["kernels", "plans"]
 
+KEEPS_PLANS = True
+"""Whether graphs and plans are cached, besides kernels. Tests that change how they are made switch this off."""
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_DEPENDENCIES = ("numpy", "onnx", "ml_dtypes")
 _FRESH_SECONDS = 3600  # an entry's time of last use is kept to this precision, so that most reads write nothing
 _BLOCK = 4096  # what the smallest file takes on a disk
 _SLACK = 16  # the cache is measured after about this share of its limit has been written
@@ -54,8 +60,15 @@ def write(key: str, entry: bytes, kind: Kind = "kernels") -> bool:
 
 @functools.cache
 def version() -> str:
-    """What tells this version of the package from every other."""
-    return source_digest(os.path.dirname(__file__))
+    """What tells this version of the package, and of what it stands on, from every other. It imports none of them."""
+    homes = {os.path.dirname(home) for name in _DEPENDENCIES for home in package_folders(name)}
+    prefixes = tuple(f"{name}-" for name in _DEPENDENCIES)
+    installed = sorted(name for home in homes for name in os.listdir(home) if name.startswith(prefixes))
+    return f"{source_digest(os.path.dirname(__file__))} {sys.version_info} {installed}"
+
+
+def package_folders(name: str) -> list[str]:
+    return list(getattr(importlib.util.find_spec(name), "submodule_search_locations", ()))
 
 
 def source_digest(folder: str, *more: str) -> str:

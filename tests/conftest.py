@@ -1,6 +1,7 @@
 import pytest
 
-from opruntime.runtime import model, program
+from opruntime import cache
+from opruntime.runtime import program
 from opruntime.runtime.executor import table
 from opruntime.runtime.planner import partition
 
@@ -8,7 +9,7 @@ from opruntime.runtime.planner import partition
 @pytest.fixture(autouse=True)
 def plans_are_not_cached(monkeypatch):
     """Many tests change how plans are made, which the cache's keys do not show."""
-    monkeypatch.setattr(model, "CACHES_PLANS", False)
+    monkeypatch.setattr(cache, "KEEPS_PLANS", False)
 
 
 @pytest.fixture(params=["", "avx2"], ids=["host", "avx2"])

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from opruntime.cli import check, draw, export, inspect, profile, run
+from opruntime.cli import check, compile, draw, export, inspect, profile, run
 
 app = typer.Typer(
     add_completion=False,
@@ -13,7 +13,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 120},
 )
-for command in (run.run, export.grad, export.convert, inspect.inspect, draw.draw, check.check, profile.profile):
+for command in (
+    *(run.run, export.grad, export.convert, compile.compile),
+    *(inspect.inspect, draw.draw, check.check, profile.profile),
+):
     app.command(short_help=command.__doc__)(command)
 
 

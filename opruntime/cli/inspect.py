@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+import opruntime
 from opruntime.cli import options, terminal
 from opruntime.errors import Error
 
@@ -17,6 +18,7 @@ def inspect(
     all_nodes: Annotated[
         bool, typer.Option("--nodes", help=f"List every node's shapes, not just the first {_SHOWN_NODES}.")
     ] = False,
+    plan: Annotated[bool, typer.Option("--plan", help="Show how a Session computes it instead.")] = False,
     dims: options.Dims = None,
     shapes: options.Shapes = None,
     init: options.Init = None,
@@ -24,6 +26,13 @@ def inspect(
     """Show a model's inputs, outputs, operators, parameters, FLOPs and shapes."""
     from opruntime.tools import inspection
 
+    if plan:
+        graph = options.load_graph(model, init, shapes)
+        feeds = options.get_feeds(graph, None, dims, seed=0) if dims and not as_json else None
+        with terminal.working("Planning"):
+            text = opruntime.Session(graph).explain(feeds)
+        print(json.dumps({"plan": text}) if as_json else text)
+        return
     named_sizes = options.named_sizes(dims)
     try:
         graph = options.load_graph(model, init, shapes)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class Tier(enum.StrEnum):
     auto = "auto"
     numpy = "numpy"
+    generated = "generated"
 
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model, or a Caffe2 predict net.")]
@@ -46,7 +47,9 @@ Threads = Annotated[
     int | None,
     typer.Option("--threads", min=1, metavar="N", help="How many threads. By default, one for each fast CPU."),
 ]
-Kernels = Annotated[Tier, typer.Option("--kernels", help="With numpy, no code is generated.")]
+Kernels = Annotated[
+    Tier, typer.Option("--kernels", help="With numpy, no code is generated. With generated, using NumPy is an error.")
+]
 Opset = Annotated[
     int | None, typer.Option("--opset", metavar="N", help="By default 21, or the lowest later one that will do.")
 ]

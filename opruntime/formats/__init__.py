@@ -1,25 +1,28 @@
-"""Model files, in and out."""
+"""Model files, in and out. Each function imports what it needs, since a file in the cache loads without onnx."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from google.protobuf.message import Message
-from onnx import ModelProto
-
+from opruntime import interrupts
 from opruntime.errors import Error
-from opruntime.formats import recognition
+from opruntime.formats import files, load_cache
 from opruntime.formats.files import Bytes, FilePath
-from opruntime.formats.onnx.importer import import_model
-from opruntime.formats.onnx.reading import read_model
 from opruntime.ir import Graph, collector
 from opruntime.kernels import mapped_files
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+    from onnx import ModelProto
 
 __all__ = ["load", "save", "to_onnx"]
 
 
 @collector.paused()
+@interrupts.kept()
 def load(
     model: FilePath | Bytes | Message,
     init: FilePath | Bytes | Message | None = None,
@@ -31,35 +34,46 @@ def load(
     of a value_info.json; by default that is the one beside the net, if there is one.
     """
     try:
+        file = None
+        if init is None and shapes is None and isinstance(model, str | os.PathLike):
+            file = files.mapped_model(model)
+            if (graph := load_cache.recall(Path(model), file)) is not None:
+                return graph
+        from opruntime.formats import recognition
+
         if init is None and shapes is None and not recognition.may_be_caffe2(model):
-            return _load_onnx(model)
+            return _load_onnx(model, file)
         from opruntime.formats.caffe2.importer import import_net
         from opruntime.formats.caffe2.reading import read_net, recognised_net
 
         net = recognised_net(model) if init is None and shapes is None else read_net(model)
         if net is None:
-            return _load_onnx(model)
+            return _load_onnx(model, file)
         return import_net(net, None if init is None else read_net(init), model, shapes)
     except MemoryError:
         raise Error("there is not enough memory to load the model") from None
 
 
-def _load_onnx(source: Any) -> Graph:
+def _load_onnx(source: Any, file: mapped_files.MappedFile | None) -> Graph:
     """A save removes the data of the model that it replaces, so data is only gone if a second reading says so too."""
+    from opruntime.formats.onnx.importer import import_model
+    from opruntime.formats.onnx.reading import read_model
+
     failed = None
     while True:
-        model, tensors = read_model(source)
+        model, tensors = read_model(source, file)
         try:
             graph = import_model(model, tensors)
             break
         except Error:
             if tensors.external.failed in (None, failed):
                 raise
-            failed = tensors.external.failed
+            failed, file = tensors.external.failed, None
+    if tensors.files:
+        load_cache.remember(graph, tensors.files[0], tensors.external.by_location)
     for file in tensors.files:
         file.check()
         mapped_files.evict(file.bytes)  # reading a tensor's header brings in the pages around it
-    mapped_files.record_sources(graph, tensors.files)
     return graph
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias, TypeVar
 
 from opruntime.errors import Error
+from opruntime.kernels.mapped_files import MappedFile
 
 FilePath: TypeAlias = str | os.PathLike[str]
 Bytes: TypeAlias = bytes | bytearray | memoryview
@@ -36,6 +37,11 @@ def opened(source: FilePath | Bytes) -> Iterator[BinaryIO]:
             yield stream
     except OSError as error:
         raise Error(f"{label} cannot be read: {error.strerror}") from error
+
+
+def mapped_model(path: FilePath) -> MappedFile:
+    with opened(path) as stream:  # Windows would let nobody replace a model file that is mapped
+        return MappedFile(stream, Path(path), may_map=sys.platform != "win32")
 
 
 def describe(source: FilePath | Bytes) -> str:

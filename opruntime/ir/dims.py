@@ -7,6 +7,7 @@ A size is an int or a `Size`: a polynomial over symbols and a few opaque calls. 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import operator
@@ -108,7 +109,9 @@ class Size:
 
 Dim: TypeAlias = int | Size
 
-_interned: weakref.WeakValueDictionary[Any, Atom] = weakref.WeakValueDictionary()
+# A WeakValueDictionary would run Python code whenever an atom dies, and Ctrl-C is lost if it lands there.
+_interned: dict[Any, weakref.KeyedRef[Any, Atom]] = {}
+_dead: list[weakref.KeyedRef[Any, Atom]] = []
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "//": operator.floordiv,
     "min": min,
@@ -119,7 +122,7 @@ _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
 
 def named(name: str) -> Size:
     """The size that every use of this name shares."""
-    return Size({(_interned.setdefault(name, Atom(name)),): 1})
+    return Size({(_intern(name, name),): 1})
 
 
 def unknown() -> Size:
@@ -280,10 +283,19 @@ def _floor_divide(a: Dim, b: Dim) -> Dim:
 def call(function: str, *arguments: Dim) -> Size:
     """The opaque call as it stands, with no attempt to simplify it."""
     arguments = tuple(a if isinstance(a, Size) else int(a) for a in arguments)
-    atom = _interned.get((function, arguments))
-    if atom is None:
-        atom = _interned.setdefault((function, arguments), Atom(None, function, arguments))
-    return Size({(atom,): 1})
+    return Size({(_intern((function, arguments), None, function, arguments),): 1})
+
+
+def _intern(key: Any, *fields: Any) -> Atom:
+    """The one living atom with this key."""
+    if (held := _interned.get(key)) is None or (atom := held()) is None:
+        with contextlib.suppress(LookupError):  # another thread was quicker
+            while _dead:
+                if _interned.get((gone := _dead.pop()).key) is gone:
+                    del _interned[gone.key]
+        atom = Atom(*fields)
+        _interned[key] = weakref.KeyedRef(atom, _dead.append, key)
+    return atom
 
 
 def _call_bounds(function: str, arguments: tuple[Dim, ...]) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -191,6 +191,31 @@ class Graph:
     def digest(self) -> str | None:
         """For a graph just as `load` gave it: what tells its files from all others."""
         return vars(self).get("_digest")
+
+    def identified_by(self, digest: str) -> Graph:
+        vars(self)["_digest"] = digest
+        return self
+
+    @property
+    def has_custom_operators(self) -> bool:
+        inner = (body.has_custom_operators for node in self.nodes if node.attrs for body in node.subgraphs.values())
+        return any(node.op.custom for node in self.nodes) or any(inner)
+
+    @staticmethod
+    def deferred(arrays: Sequence[np.ndarray], build: Callable[[], Graph]) -> Graph:
+        """The graph that `build` gives, which is called when anything but its `arrays` is first needed."""
+        graph = object.__new__(Graph)
+        vars(graph).update(arrays=arrays, _build=build)
+        return graph
+
+    if not TYPE_CHECKING:  # which would take this for leave to use any name
+
+        def __getattr__(self, name: str) -> Any:
+            own = vars(self)
+            if name in self.__dataclass_fields__ and "_build" in own:
+                built = own.setdefault("_built", own["_build"]())  # of several threads, the first decides
+                own.update({field: getattr(built, field) for field in self.__dataclass_fields__})
+            return object.__getattribute__(self, name)
 
     @functools.cached_property
     def values(self) -> Mapping[str, Value]:

@@ -79,7 +79,7 @@ def _atom(name: str | None, function: str | None, arguments: tuple[Dim, ...]) ->
 
 
 def _built_in(name: str, domain: str) -> registry.Operator:
-    return registry.built_in(name, domain) or registry.lookup(name, domain)
+    return registry.registered(name, domain) or registry.lookup(name, domain)
 
 
 def _size(terms: Sequence[tuple[Sequence[Atom], int]]) -> Dim:

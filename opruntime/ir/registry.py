@@ -153,6 +153,13 @@ class Operator:
         attributes = {**standard.attributes, **self.attributes}
         return dataclasses.replace(standard, inputs=inputs, outputs=outputs, attributes=attributes)
 
+    @functools.cached_property
+    def is_available(self) -> bool:
+        """False for a standard operator that the installed onnx package lacks."""
+        from opruntime.ir import onnx_defs
+
+        return not self.standard or onnx_defs.has(self.op_type, self.domain)
+
     @property
     def standard(self) -> bool:
         return self.signature is None
@@ -190,15 +197,8 @@ def register(name: str, schema: Schema | None = None, **fields: Any) -> Operator
     record = Operator(name=unique, op_type=name, domain=domain, module=_running_module(), signature=schema, **fields)
     if (earlier := _by_name.get(unique)) is not None:
         raise Error(f"operator {unique!r} is registered twice: by {earlier.module} and by {record.module}")
-    if schema is not None or _onnx_has(name, domain):
-        _built_in[domain, name] = _by_name[unique] = record
+    _built_in[domain, name] = _by_name[unique] = record
     return record
-
-
-def _onnx_has(name: str, domain: str) -> bool:
-    from opruntime.ir import onnx_defs
-
-    return onnx_defs.has(name, domain)
 
 
 def _running_module() -> str:
@@ -231,7 +231,7 @@ def _provide(name: str | None) -> None:
 
 def built_ins() -> list[Operator]:
     _provide(None)
-    return list(_built_in.values())
+    return [record for record in _built_in.values() if record.is_available]
 
 
 def operators() -> list[Operator]:
@@ -245,12 +245,25 @@ def method_names() -> list[str]:
 def built_in(name: str, domain: str | None = None) -> Operator | None:
     """The built-in of that domain. Given none, ONNX's or our own comes before a vendor's."""
     if domain is not None:
-        if (domain, name) not in _built_in:
-            _provide(name)
-        return _built_in.get((domain, name))
+        record = registered(name, domain)
+        return record if record is not None and record.is_available else None
     if name not in _by_name:
         _provide(name)
-    return _by_name.get(name) or next((_built_in[key] for key in sorted(_built_in) if key[1] == name), None)
+    if (record := _by_name.get(name)) is not None and record.is_available:
+        return record
+    namesakes = (_built_in[key] for key in sorted(_built_in) if key[1] == name)
+    return next((record for record in namesakes if record.is_available), None)
+
+
+def registered(name: str, domain: str) -> Operator | None:
+    """Available or not. Running a cached plan needs no schema, and so need not import onnx."""
+    if (domain, name) not in _built_in:
+        _provide(name)
+    return _built_in.get((domain, name))
+
+
+def custom_names() -> list[tuple[str, str]]:
+    return sorted(_custom)
 
 
 def custom(name: str, domain: str | None = None) -> Operator | None:

@@ -27,7 +27,6 @@ SMALLEST_MAPPED = 1 << 24
 _MAP_FIXED = 0x10
 
 _mapped: weakref.WeakSet[MappedFile] = weakref.WeakSet()
-_sources: weakref.WeakKeyDictionary[Any, tuple[MappedFile, ...]] = weakref.WeakKeyDictionary()
 
 
 class Signature(NamedTuple):
@@ -159,12 +158,3 @@ def evict(array: np.ndarray) -> None:
         start -= start % mmap.PAGESIZE
         with contextlib.suppress(OSError):  # locked pages stay
             file._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
-
-
-def record_sources(graph: object, files: Iterable[MappedFile]) -> None:
-    _sources[graph] = tuple(files)
-
-
-def sources(graph: object) -> tuple[MappedFile, ...]:
-    """The files that wholly decide a graph that `load` returned, with the model's first. Any other graph has none."""
-    return _sources.get(graph, ())

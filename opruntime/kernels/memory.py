@@ -1,6 +1,7 @@
 """Output buffers. Large ones are recycled, since page faults on fresh memory can cost more than the kernel."""
 
 import collections
+import contextlib
 import functools
 import math
 import mmap
@@ -18,9 +19,10 @@ _SMALLEST_RECYCLED = 1 << 16
 _HUGE_PAGE = 1 << 21
 _SPARE_BYTES = 1 << 26  # idle memory that is kept however little is in use
 
-# Blocks come back from finalizers, on any thread and at any moment, so only atomic deque operations touch them.
+# Arrays are dropped on any thread and at any moment, so only atomic operations touch these.
 _idle: dict[int, collections.deque[mmap.mmap]] = collections.defaultdict(collections.deque)
 _leased: dict[int, tuple[Any, mmap.mmap, collections.deque[mmap.mmap]]] = {}
+_dropped: collections.deque[weakref.ref[np.ndarray]] = collections.deque()
 
 
 def check_size(shape: Sequence[int], dtype: Any) -> int:
@@ -66,21 +68,37 @@ def permanent(size: int, huge_pages: bool = True) -> np.ndarray:
     return spare[start : start + size]
 
 
+class _Span:
+    def __init__(self, array: np.ndarray) -> None:
+        start, end = np.lib.array_utils.byte_bounds(array)
+        self.base = array
+        self.__array_interface__ = {"data": (start, True), "shape": (end - start,), "typestr": "|u1", "version": 3}
+
+
+def of(array: np.ndarray) -> np.ndarray:
+    """The bytes from the array's lowest address to its highest."""
+    return array.reshape(-1).view(np.uint8) if array.flags.c_contiguous else np.asarray(_Span(array))
+
+
 def _lease(shape: Sequence[int], dtype: Any, capacity: int) -> np.ndarray:
+    if _dropped:
+        _take_back()
     try:
         block = _idle[capacity].pop()
     except IndexError:
         _trim(max(_SPARE_BYTES - capacity, 0))
         block = _map(capacity)
     array = np.ndarray(shape, dtype, block)  # every view names this array as its base, and keeps it alive
-    watcher = weakref.ref(array, _give_back)
+    watcher = weakref.ref(array, _dropped.append)  # a callback in Python could swallow Ctrl-C
     _leased[id(watcher)] = watcher, block, _idle[capacity]
     return array
 
 
-def _give_back(watcher: weakref.ref[np.ndarray], take: Callable[..., Any] = _leased.pop) -> None:
-    _, block, idle = take(id(watcher))  # bound early, since arrays may outlive this module at exit
-    idle.append(block)
+def _take_back() -> None:
+    with contextlib.suppress(IndexError):  # another thread was quicker
+        while _dropped:
+            _, block, idle = _leased.pop(id(_dropped.popleft()))
+            idle.append(block)
 
 
 def _trim(allowance: int) -> None:

@@ -13,14 +13,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opruntime import cache, limits
-from opruntime.ir import Graph, Operator, Value
-from opruntime.kernels import digests, mapped_files
-from opruntime.runtime.plan.constants import LARGEST_LITERAL, Constants, memory_of
+from opruntime.ir import Graph, Value
+from opruntime.kernels import digests, mapped_files, memory, references
+from opruntime.runtime.plan.constants import Constants
 
 T = TypeVar("T")
-
-CACHES_PLANS = True
-"""Tests that change how plans are made switch this off."""
 
 _FEWEST_NODES = 16  # a smaller graph that is already in memory is planned as quickly as its plan is read
 _MOST_FOLDED_BYTES = 1 << 26  # in an entry; reading more would take about as long as folding again
@@ -56,7 +53,7 @@ class Model:
             with contextlib.suppress(Exception):  # whatever is wrong with it, it can be made again
                 folded, pickled = pickle.loads(entry)
                 constants = Constants(self.weights, folded)
-                return _Reader(pickled, constants).load(), constants
+                return references.loads(pickled, constants.array), constants
         constants = Constants(self.weights)
         made = make(constants)
         if name is not None:
@@ -64,7 +61,7 @@ class Model:
         return made, constants
 
     def _entry_name(self, key: tuple[Any, ...]) -> str | None:
-        if not CACHES_PLANS or self._fingerprint is None:
+        if not cache.KEEPS_PLANS or self._fingerprint is None:
             return None
         settings = limits.tensor_bytes, limits.folded_bytes, limits.nesting_depth
         return "p" + hashlib.sha256(repr((cache.version(), self._fingerprint, settings, key)).encode()).hexdigest()
@@ -74,13 +71,10 @@ class Model:
         """Equal only for graphs that compute the same, under the same names. None if plans are not to be cached."""
         if self.graph.digest is not None and not self._bound:
             return self.graph.digest
-        if len(self.graph.nodes) < _FEWEST_NODES:
+        if len(self.graph.nodes) < _FEWEST_NODES or self.graph.has_custom_operators:  # whose functions may change
             return None
         stream = io.BytesIO()
-        try:
-            _Fingerprinter(stream).dump((self.graph, self._bound))
-        except pickle.PicklingError:
-            return None
+        _Fingerprinter(stream).dump((self.graph, self._bound))
         return hashlib.sha256(stream.getbuffer()).hexdigest()
 
 
@@ -89,10 +83,8 @@ class _Fingerprinter(pickle.Pickler):
 
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, np.ndarray):
-            data = item.tolist() if item.dtype.hasobject else digests.of_bytes(memory_of(item))
+            data = item.tolist() if item.dtype.hasobject else digests.of_bytes(memory.of(item))
             return tuple, ((item.dtype, item.shape, item.strides, data),)
-        if isinstance(item, Operator) and item.custom:
-            raise pickle.PicklingError("a program's own functions may have changed")
         return (tuple, (_outline(item),)) if isinstance(item, Graph) else NotImplemented
 
 
@@ -108,30 +100,6 @@ def _outline(graph: Graph) -> tuple[Any, ...]:
 
 
 def _store(name: str, made: object, constants: Constants) -> None:
-    if sum(memory.size for memory in constants.folded.values()) <= _MOST_FOLDED_BYTES:
-        stream = io.BytesIO()
-        _Writer(stream, constants).dump(made)
-        cache.write(name, pickle.dumps((constants.folded, stream.getvalue())), "plans")
-
-
-class _Writer(pickle.Pickler):
-    """A subgraph among a node's attributes has arrays of its own, which are named as a plan's constants are."""
-
-    def __init__(self, stream: io.BytesIO, constants: Constants) -> None:
-        super().__init__(stream)
-        self._constants = constants
-
-    def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, np.ndarray) and item.nbytes > LARGEST_LITERAL:
-            return Constants.array, (self._constants.describe(item),)
-        return NotImplemented
-
-
-class _Reader(pickle.Unpickler):
-    def __init__(self, pickled: bytes, constants: Constants) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._constants = constants
-
-    def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
-        return self._constants.array if found is Constants.array else found
+    if sum(folded.size for folded in constants.folded.values()) <= _MOST_FOLDED_BYTES:
+        pickled = references.dumps(made, constants.describe)  # a node's attributes may hold arrays, as subgraphs do
+        cache.write(name, pickle.dumps((constants.folded, pickled)), "plans")

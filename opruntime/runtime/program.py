@@ -63,9 +63,12 @@ class Program:
         self._is_large = settings.kernels == "generated" or problem.most_elements >= TINY
         self._large_feeds = [(i, _large_feed(type_, problem.most_growing)) for i, type_ in tensors.items()]
 
-    def prepare(self) -> list[Chosen]:
-        """Plan now, as far as that is possible without seeing the inputs. It gives the plans that runs try first."""
-        reason = self._never or (None if self._is_large else self._tiny)
+    def prepare(self, may_grow: bool = False) -> list[Chosen]:
+        """Plan now, as far as that is possible without seeing the inputs. It gives the plans that runs try first.
+
+        With `may_grow`, a problem that only its feeds can make large is taken to be so.
+        """
+        reason = self._never or (None if self._is_large or (may_grow and self._open) else self._tiny)
         if reason is None and (self._open_ranks or len(self.problem.switches) > 1):
             if self._settings.kernels == "generated":
                 return []
@@ -86,7 +89,7 @@ class Program:
 
     def prepare_with_bodies(self) -> Iterator[Chosen]:
         """`prepare`, and likewise for the subgraphs that those plans run."""
-        yield from self.prepare()
+        yield from self.prepare(may_grow=True)
         firsts = [plans[0] for plans in self._optimised.values() if not isinstance(plans[0], str)]
         for executable in firsts or filter(None, [self._reference]):
             for kernel in executable.kernels:

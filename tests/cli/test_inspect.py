@@ -19,6 +19,11 @@ def test_the_facts_of_a_layer(cli, layer):
     assert "h: float32[batch, 4]" in cli("inspect m.onnx").out
 
 
+def test_the_plan_of_a_layer(cli, layer):
+    assert cli("inspect m.onnx --plan").out.strip() == opruntime.Session(opruntime.load("m.onnx")).explain()
+    assert "batch = 5000" in cli("inspect m.onnx --plan --dim batch=5000").out
+
+
 def test_a_model_with_an_unsupported_operator_is_still_described(cli, write_model):
     write_model("""g (float[n, 3] x) => (float[n, 3] y) <float[n, 3] typed> {
         a = Floor(x)  b = vendor.Magic(a)  c = Relu(b)  typed = vendor.Magic(c)  y = Relu(typed) }""")

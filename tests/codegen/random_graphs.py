@@ -24,11 +24,12 @@ from unittest import mock
 import numpy as np
 
 import opruntime
+from opruntime import cache
 from opruntime.codegen import compiler, language, machine, schedules
 from opruntime.ir import TensorType
 from opruntime.ir.registry import as_tuple
 from opruntime.lowering.launchers import remaps
-from opruntime.runtime import model, program
+from opruntime.runtime import program
 from opruntime.runtime.executor import native_steps, table
 from opruntime.runtime.executor.python_steps import bound_kernel
 from opruntime.runtime.planner import optimised, partition
@@ -260,7 +261,7 @@ def _generated_code(draft, tally):
         mock.patch.object(table, "GUARD_BYTES", 256),
         mock.patch.object(partition, "SMALLEST_REGION", smallest_region),
         mock.patch.object(optimised, "optimised_plan", counted_plan),
-        mock.patch.object(model, "CACHES_PLANS", False),
+        mock.patch.object(cache, "KEEPS_PLANS", False),
     ):
         yield
 

@@ -38,15 +38,13 @@ def assert_whole(graph):
 @pytest.mark.parametrize("external_data", [False, True])
 def test_weights_are_views_of_the_files_that_a_graph_names(tmp_path, external_data):
     graph = opruntime.load(saved(tmp_path / "m.onnx", external_data))
-    sources = mapped_files.sources(graph)
-    assert [file.path for file in sources] == sorted(tmp_path.iterdir())
     file, offset = mapped_files.locate(graph.weights["w"].reshape(100, -1).T[3:])
-    assert file is sources[-1] and file.signature.size == file.path.stat().st_size
+    assert file.path == max(tmp_path.iterdir()) and file.signature.size == file.path.stat().st_size
     assert file.path.read_bytes()[offset : offset + 4] == WEIGHT[3].tobytes()
     assert not file.bytes.flags.writeable and mapped_files.locate(WEIGHT) is None
     mapped_files.evict(graph.weights["w"])
     assert_whole(graph)
-    assert mapped_files.sources(pickle.loads(pickle.dumps(graph))) == ()
+    assert mapped_files.locate(pickle.loads(pickle.dumps(graph)).weights["w"]) is None
 
 
 @with_leases
@@ -54,7 +52,7 @@ def test_weights_are_views_of_the_files_that_a_graph_names(tmp_path, external_da
 @pytest.mark.parametrize("writer", ["this process", "another", "replace", "delete"])
 def test_a_graph_outlives_its_files(tmp_path, external_data, writer):
     graph = opruntime.load(saved(tmp_path / "m.onnx", external_data))
-    assert mapped_files.sources(graph)[-1].is_mapped
+    assert mapped_files.mapped_under(graph.arrays)
     for path in list(tmp_path.iterdir()):
         if writer == "another":
             subprocess.run(["cp", os.devnull, path], check=True, timeout=20)
@@ -94,7 +92,7 @@ def test_without_a_lease_an_overwritten_file_is_an_error(tmp_path):
         (tmp_path / "m.onnx").rename(tmp_path / "moved.onnx")
         assert_whole(graph)
         writer.truncate(10)
-    for use in (mapped_files.sources(graph)[0].check, lambda: opruntime.to_onnx(graph)):
+    for use in (lambda: run(graph), lambda: opruntime.to_onnx(graph)):
         with pytest.raises(opruntime.Error, match=r"m\.onnx' was overwritten"):
             use()
 

@@ -1,17 +1,22 @@
 """Tensor data in files beside the model: finding it without reading unrelated files, and writing it."""
 
+from __future__ import annotations
+
+import hashlib
 import mmap
 import os
 import re
 from pathlib import Path, PurePath, PureWindowsPath
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
-import onnx
 
 from opruntime.errors import Error
 from opruntime.formats import files
 from opruntime.kernels.mapped_files import MappedFile
+
+if TYPE_CHECKING:
+    import onnx
 
 # A data file that we write ends with a digest of its contents, and its tensors repeat that in their metadata. So a
 # model never takes the weights of another save that came to have the same file name.
@@ -24,7 +29,7 @@ _STORE_ENTRY = re.compile(r"blobs/([0-9a-f]{2})/\1[0-9a-f]{62}")
 class DataReader:
     def __init__(self, model_path: Path | None) -> None:
         self._model_path = model_path
-        self._by_location: dict[str, MappedFile] = {}
+        self.by_location: dict[str, MappedFile] = {}
         self.files: dict[Path, MappedFile] = {}
         self.failed: str | None = None
         """The location that could not be read, which a save that is going on may explain."""
@@ -37,7 +42,7 @@ class DataReader:
         if not length:
             return np.zeros(0, np.uint8)
         try:
-            data = self._file(location).bytes
+            data = self.file(location).bytes
             _check_digest(tensor, data, location)
         except Error:
             self.failed = location
@@ -46,16 +51,16 @@ class DataReader:
             raise Error(f"it needs {length:,} bytes at offset {offset:,} of {location!r}, which has {data.size:,}")
         return data[offset : offset + length]
 
-    def _file(self, location: str) -> MappedFile:
-        if location not in self._by_location:
+    def file(self, location: str) -> MappedFile:
+        if location not in self.by_location:
             if self._model_path is None:
                 raise Error(f"its data is in the external file {location!r}, so the model must be loaded from its path")
             path = _find(location, self._model_path)
             if path not in self.files:
                 with files.opened(path) as stream:
                     self.files[path] = MappedFile(stream, self._model_path.parent / location)
-            self._by_location[location] = self.files[path]
-        return self._by_location[location]
+            self.by_location[location] = self.files[path]
+        return self.by_location[location]
 
 
 def _check_digest(tensor: onnx.TensorProto, data: np.ndarray, location: str) -> None:
@@ -109,15 +114,13 @@ class DataFile:
     """An external data file that is being written, and the name that the model will know it by."""
 
     def __init__(self, stream: BinaryIO, location: str) -> None:
-        import hashlib  # it loads OpenSSL, which reading a model need not wait for
-
         self._stream, self._location, self._hash = stream, location, hashlib.sha256()
         self._tensors: list[onnx.TensorProto] = []
 
     def append(self, tensor: onnx.TensorProto, data: bytes | memoryview) -> None:
         """Add the tensor's bytes, aligned so that they can be mapped, and note in it where they are."""
         self._write(bytes(-self._stream.tell() % mmap.ALLOCATIONGRANULARITY))
-        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.data_location = tensor.EXTERNAL
         for key, value in (("location", self._location), ("offset", self._stream.tell()), ("length", len(data))):
             tensor.external_data.add(key=key, value=str(value))
         self._write(data)

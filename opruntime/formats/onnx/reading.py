@@ -1,7 +1,6 @@
 """From a path, bytes or a message to the parsed model and the reader of its tensors."""
 
 import os
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +25,16 @@ def format_of(path: Path) -> str:
     return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or BINARY
 
 
-def read_model(source: files.FilePath | files.Bytes | onnx.ModelProto) -> tuple[onnx.ModelProto, TensorReader]:
+def read_model(
+    source: files.FilePath | files.Bytes | onnx.ModelProto, file: MappedFile | None = None
+) -> tuple[onnx.ModelProto, TensorReader]:
+    """`file` is the path's, if it is open already."""
     if isinstance(source, onnx.ModelProto):
         model, tensors, label = source, TensorReader(), "the given ModelProto"
     elif isinstance(source, str | os.PathLike | files.Bytes):
         label = files.describe(source)
         try:
-            model, tensors = _parse(source)
+            model, tensors = _parse(source, file)
         except (*_PARSE_FAULTS, *_NATIVE_PARSE_FAULTS) as error:
             reason = text(error.args[0]) if isinstance(error, onnx.parser.ParseError) else str(error)
             raise Error(f"{label} is not an ONNX model, or is truncated or damaged: {reason:.300}") from None
@@ -43,13 +45,11 @@ def read_model(source: files.FilePath | files.Bytes | onnx.ModelProto) -> tuple[
     return model, tensors
 
 
-def _parse(source: files.FilePath | files.Bytes) -> tuple[onnx.ModelProto, TensorReader]:
-    with files.opened(source) as stream:
-        if isinstance(source, files.Bytes):
+def _parse(source: files.FilePath | files.Bytes, file: MappedFile | None) -> tuple[onnx.ModelProto, TensorReader]:
+    if isinstance(source, files.Bytes):
+        with files.opened(source) as stream:
             return _parse_bytes(stream.read())
-        path, file_format = Path(source), format_of(Path(source))
-        # Windows would let nobody replace a model file that is mapped.
-        file = MappedFile(stream, path, may_map=file_format == BINARY and sys.platform != "win32")
+    path, file_format, file = Path(source), format_of(Path(source)), file or files.mapped_model(source)
     if file_format == BINARY:
         remainder, lifted = wire.split_model(file.bytes)
         return onnx.ModelProto.FromString(remainder), TensorReader(path, lifted, file)

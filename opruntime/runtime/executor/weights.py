@@ -13,7 +13,7 @@ import numpy as np
 
 from opruntime.codegen.machine import CACHE_LINE
 from opruntime.kernels import mapped_files, memory
-from opruntime.runtime.plan.constants import Constant, Constants, Packed, memory_of
+from opruntime.runtime.plan.constants import Constant, Constants, Packed
 from opruntime.runtime.plan.launches import Call, Launch
 from opruntime.runtime.plan.steps import Plan
 
@@ -66,7 +66,7 @@ class WeightStore:
     def _shared(self, number: int, array: np.ndarray, must_be_aligned: bool) -> np.ndarray:
         held = self._for_numpy.setdefault(number, array)
         if must_be_aligned and not held.flags.aligned:  # a model's file puts its tensors at any byte
-            self._for_numpy[number] = _copy(held, memory.permanent(memory_of(held).size))
+            self._for_numpy[number] = _copy(held, memory.permanent(memory.of(held).size))
         return self._for_numpy[number]
 
 
@@ -102,7 +102,7 @@ def _make(plan: Plan, arrays: dict[int, np.ndarray], wanted: Sequence[int], set_
 
 def _copy(array: np.ndarray, place: np.ndarray) -> np.ndarray:
     """With the same strides."""
-    source = memory_of(array)
+    source = memory.of(array)
     place[: source.size] = source
     mapped_files.evict(array)
     copy = np.ndarray(array.shape, array.dtype, place, array.ctypes.data - source.ctypes.data, array.strides)

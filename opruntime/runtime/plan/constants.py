@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-LARGEST_LITERAL = 64
+from opruntime.kernels import memory
+
+_LARGEST_LITERAL = 64
 """Bytes. A constant this small is a number or a shape, and is written into the plan."""
 
 
@@ -46,7 +48,7 @@ class Constants:
     def describe(self, array: np.ndarray) -> Constant:
         if array.dtype.hasobject:
             return Constant(tuple(array.flat), array.dtype, array.shape, ())
-        if array.nbytes <= LARGEST_LITERAL and array.flags.c_contiguous:
+        if array.nbytes <= _LARGEST_LITERAL and array.flags.c_contiguous:
             return Constant(array.tobytes(), array.dtype, array.shape, array.strides)
         first = array.ctypes.data
         start, end = np.lib.array_utils.byte_bounds(array)
@@ -54,10 +56,10 @@ class Constants:
         if end <= weight_end:
             return Constant(number, array.dtype, array.shape, array.strides, first - weight_start)
         if (start, end) not in self._digests:  # the array is kept too, so that no other takes its address
-            memory = memory_of(array)
-            digest = hashlib.sha256(memory.data).hexdigest()
+            own = memory.of(array)
+            digest = hashlib.sha256(own.data).hexdigest()
             self._digests[start, end] = digest, array
-            self.folded.setdefault(digest, memory)
+            self.folded.setdefault(digest, own)
         return Constant(self._digests[start, end][0], array.dtype, array.shape, array.strides, first - start)
 
     def array(self, constant: Constant) -> np.ndarray:
@@ -66,10 +68,10 @@ class Constants:
         if isinstance(source, tuple):
             array = np.array(source, dtype).reshape(shape)
         else:
-            memory: Any = source
+            held: Any = source
             if not isinstance(source, bytes):
-                memory = self.folded[source] if isinstance(source, str) else memory_of(self._weights[source])
-            array = np.ndarray(shape, dtype, memory, offset, strides)
+                held = self.folded[source] if isinstance(source, str) else memory.of(self._weights[source])
+            array = np.ndarray(shape, dtype, held, offset, strides)
         array.flags.writeable = False
         return array
 
@@ -78,19 +80,7 @@ class Constants:
         """Where the weights lie, in order. One with gaps is left out, since the gaps are not its own."""
         extents = [(0, 0, -1)]
         for number, weight in enumerate(self._weights):
-            if weight.nbytes > LARGEST_LITERAL and not weight.dtype.hasobject:
+            if weight.nbytes > _LARGEST_LITERAL and not weight.dtype.hasobject:
                 start, end = np.lib.array_utils.byte_bounds(weight)
                 extents += [(start, end, number)] * (end - start <= weight.nbytes)
         return sorted(extents)
-
-
-class _Span:
-    def __init__(self, array: np.ndarray) -> None:
-        start, end = np.lib.array_utils.byte_bounds(array)
-        self.base = array
-        self.__array_interface__ = {"data": (start, True), "shape": (end - start,), "typestr": "|u1", "version": 3}
-
-
-def memory_of(array: np.ndarray) -> np.ndarray:
-    """The bytes from the array's lowest address to its highest."""
-    return array.reshape(-1).view(np.uint8) if array.flags.c_contiguous else np.asarray(_Span(array))

@@ -38,7 +38,7 @@ def plan_text(plan: Plan, sizes: Mapping[Atom, int], reason: str = "") -> str:
             lines += [_launch_line(position, launch) for position, launch in enumerate(stage.launches, 1)]
         else:
             lines += ["", f"Stage {number}, NumPy: {_count(len(stage), 'step')}"]
-            lines += [f"  {_nodes([step.info])}" + f": {step.reason or reason}".rstrip(": ") for step in stage]
+            lines += [f"  {_nodes([step.info])}" + f": {step.reason}" * bool(step.reason) for step in stage]
     return "\n".join(lines)
 
 

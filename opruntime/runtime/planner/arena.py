@@ -6,6 +6,9 @@ from opruntime.ir.dims import Dim
 from opruntime.lowering.launch import Launch
 from opruntime.lowering.views import Buffer
 
+SHARES_SLOTS = True
+"""A switch for tests, like those of `lowering.optimisations`."""
+
 
 def assign_slots(
     launches: Sequence[Launch], buffers: Collection[Buffer], estimate: Callable[[Dim], int]
@@ -29,7 +32,7 @@ def assign_slots(
         for view in launch.writes:
             if view.buffer in buffers and view.buffer not in slots:
                 slots[view.buffer] = _take(free, capacities, estimate(view.buffer.nbytes))
-        free += [slots[buffer] for buffer in dying if buffer in slots]
+        free += [slots[buffer] for buffer in dying if buffer in slots and SHARES_SLOTS]
     return slots
 
 

@@ -1,0 +1,44 @@
+"""Pickles for the cache, in which an array is a reference to memory that the reader has already."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def dumps(value: object, refer: Callable[[np.ndarray], Any]) -> bytes:
+    """`refer` gives what stands for an array of numbers."""
+    writer = _Writer(refer)
+    writer.dump(value)
+    return writer.stream.getvalue()
+
+
+def loads(pickled: bytes, resolve: Callable[[Any], np.ndarray]) -> Any:
+    return _Reader(pickled, resolve).load()
+
+
+def _resolved(reference: Any) -> np.ndarray:
+    """Names, in a pickle, the function that `loads` is given."""
+    raise pickle.UnpicklingError("only references.loads can resolve a reference")
+
+
+class _Writer(pickle.Pickler):
+    def __init__(self, refer: Callable[[np.ndarray], Any]) -> None:
+        self.stream, self._refer = io.BytesIO(), refer
+        super().__init__(self.stream)
+
+    def reducer_override(self, item: Any) -> Any:
+        is_numbers = isinstance(item, np.ndarray) and not item.dtype.hasobject
+        return (_resolved, (self._refer(item),)) if is_numbers else NotImplemented
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, pickled: bytes, resolve: Callable[[Any], np.ndarray]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._resolve = resolve
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._resolve if found is _resolved else found
