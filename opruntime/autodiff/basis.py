@@ -39,7 +39,7 @@ def on_unit_vectors(
         return list(results)
     linear = _Linear.of(b.nodes[first:], seed, list(dict.fromkeys(filter(None, results))))
     count = _count(b, like)
-    if (chunk := _chunk_size(b, like, ends, passed)) is None:
+    if (chunk := chunk_size(b, like, ends, passed)) is None:
         known = {seed: _unit_vectors(b, like, b.Range(0, count, 1)), **_first_products(b, linear)}
         stacked = linear.apply(b, b.Unsqueeze(count, [0]), known)
     else:
@@ -135,12 +135,14 @@ def _size(b: Builder, size: Dim, matrix: Value) -> int | Value:
     return size if isinstance(size, int) else b.Shape(matrix, start=1)
 
 
-def _chunk_size(b: Builder, like: Value, ends: Sequence[Value], passed: Sequence[Value]) -> Value | None:
+def chunk_size(
+    b: Builder, like: Value, ends: Sequence[Value], passed: Sequence[Value], copies: int = 1
+) -> Value | None:
     """How many vectors fit at once, or None if all do. What is no larger than a result has to fit anyway."""
     tensors = {x.type: x for x in (like, *passed) if isinstance(x.type, TensorType)}
     sizes = {dims.product(x.dims) if x.has_rank else dims.unknown(): x for x in tensors.values()}
     count = dims.product(like.dims) if like.has_rank else dims.unknown()
-    room = min(CHUNK_BYTES, limits.tensor_bytes) // max(like.dtype.itemsize, 4)
+    room = min(CHUNK_BYTES, limits.tensor_bytes) // (max(like.dtype.itemsize, 4) * copies)
     results = [dims.product(y.dims) for y in ends if y.has_rank]
     large = {
         size: x

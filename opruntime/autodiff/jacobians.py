@@ -6,6 +6,7 @@ from typing import Literal
 
 from opruntime.autodiff.activity import dependents
 from opruntime.autodiff.basis import on_unit_vectors
+from opruntime.autodiff.curvature import hessian_by_nodes
 from opruntime.autodiff.sweep import backpropagate
 from opruntime.autodiff.tangents import push_forward
 from opruntime.autodiff.transform import Names, Transform
@@ -47,10 +48,13 @@ def hessian(graph: Graph, of: Names, wrt: Names) -> Graph:
     For one x that is `<x>_hessian`, of the shape x.shape + x.shape. For several, each pair has its `<x>_<w>_hessian`.
     """
     t = Transform("hessian", graph, of, wrt)
-    b = t.b
-    found = backpropagate(b, t.nodes, [(y, full_like(b, y, 1)) for y in t.targets], t.sources)
-    gradients = [gradient or zeros_like(b, x) for gradient, x in zip(found, t.sources)]
-    blocks = _reverse(b, needed_nodes(b.nodes, gradients), gradients, t.sources)
+    b, (first, *others) = t.b, t.sources
+    if not others and (matrix := hessian_by_nodes(b, t.nodes, t.targets, first)):
+        blocks = [_block(b, matrix, first, first)]
+    else:
+        found = backpropagate(b, t.nodes, [(y, full_like(b, y, 1)) for y in t.targets], t.sources)
+        gradients = [gradient or zeros_like(b, x) for gradient, x in zip(found, t.sources)]
+        blocks = _reverse(b, needed_nodes(b.nodes, gradients), gradients, t.sources)
     for block, (x, w) in zip(blocks, ((x, w) for x in t.sources for w in t.sources)):
         t.add_result(block, f"{x.name}_hessian" if x is w else f"{x.name}_{w.name}_hessian", x, w)
     return t.finish()

@@ -155,3 +155,44 @@ def test_bad_requests():
         opruntime.jvp(network(), "y", {"x": "hidden"})
     with pytest.raises(opruntime.Error, match="dx"):
         run_graph(opruntime.jvp(network(), "y", {"x": "dx"}), {"x": X, "dx": X[:1]})
+
+
+def test_the_hessian_of_wide_layers_needs_no_sweep_back_through_them():
+    first, second = normal(2, 32) / 2, normal(32, 32) / 4
+
+    def energy(b, x):
+        hidden = b.Tanh(x @ first)
+        return b.Log(b.Softmax(b.Sin(hidden @ second) * hidden))[0]
+
+    graph, feeds = make_graph(energy, normal(2))
+    by_nodes = opruntime.hessian(graph, "y0", "x0")
+    stacked_products = [n for n in by_nodes.nodes if n.op.name == "MatMul" and n.output.shape == (2, 32)]
+    assert len(stacked_products) == 1
+    expected = opruntime.jacobian(opruntime.grad(graph, "y0", "x0"), "x0_grad", "x0")
+    assert_close(run_graph(by_nodes, feeds)[1], run_graph(expected, feeds)[1])
+    opruntime.check_gradients(by_nodes, feeds)
+
+
+def test_the_rows_of_a_weights_jacobian_are_not_matrix_products():
+    graph, feeds = make_graph(lambda b, x, w: b.Tanh(x @ w) @ V, X, W)
+    session = opruntime.Session(opruntime.jacobian(graph, "y0", "x1"), kernels="generated")
+    assert_close(session.run(None, feeds)[1], np.einsum("i,h,ho->oih", X, SLOPE, V))
+    kernels = [launch.kernel_name for launch in session._plans(feeds)[0].plan.launches]
+    assert kernels.count("Product") == 2
+
+
+def test_tangents_pass_straight_through_quantisation():
+    def rounded(b, x):
+        scale = np.float32(0.125)
+        return b.DequantizeLinear(b.Transpose(b.QuantizeLinear(x, scale, np.int8(0))), scale, np.int8(0))
+
+    graph, feeds = make_graph(rounded, np.float32([[0.3, 100, -1]]))
+    for mode in MODES:
+        assert_close(run_graph(opruntime.jacobian(graph, "y0", "x0", mode=mode), feeds)[1][:, 0, 0], np.diag([1, 0, 1]))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_row_of_a_jacobian_sees_the_same_random_draw(mode):
+    graph, feeds = make_graph(lambda b, x: b.Dropout(x, np.float32(0.5), True), np.ones(32, np.float32))
+    y, jacobian = run_graph(opruntime.jacobian(graph, "y0", "x0", mode=mode), feeds)
+    assert_close(jacobian, np.diag(y))

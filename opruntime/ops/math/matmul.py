@@ -75,6 +75,12 @@ def _batch_matmul(batch: Batch) -> Value:
     return b.Squeeze(b.MatMul(left, right), vector_axes) if vector_axes else b.MatMul(left, right)
 
 
+def _outer_product(b: Builder, node: Node, left: Value, right: Value) -> Value | None:
+    """A column times a row, as in one example's weight gradient, needs no packing and fuses with what follows."""
+    is_outer = all(x.has_rank and x.rank > 1 for x in (left, right)) and left.dims[-1] == right.dims[-2] == 1
+    return b.Mul(left, right) if is_outer and is_float(left.dtype) else None
+
+
 def product_flops(node: Node) -> Dim:
     """For a node whose first input is the left matrix."""
     left = node.operands[0]
@@ -88,6 +94,7 @@ register(
     gradient=_matmul_gradient,
     broadcasts=True,
     batch=_batch_matmul,
+    simplify=_outer_product,
     weights=(0, 1),
     flops=product_flops,
 )
