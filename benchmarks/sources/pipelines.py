@@ -45,18 +45,14 @@ def _mixed_columns(fitted: int, fed: int) -> Example:
 
 
 def _text(fitted: int, fed: int) -> Example:
-    """skl2onnx splits text with a vendor's operator, so the model is cut to start from the tokens."""
     generator = np.random.default_rng(0)
-    tokens = np.char.add("word", (generator.zipf(1.3, (fitted + fed, 40)) % 2000).astype(str)).astype(object)
+    tokens = np.char.add("word", (generator.zipf(1.3, (fitted + fed, 40)) % 2000).astype(str))
+    texts = np.array([" ".join(row) for row in tokens], object)
     model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), max_features=2000), linear_model.LogisticRegression())
-    model.fit([" ".join(row) for row in tokens[:fitted]], generator.integers(0, 3, fitted))
+    model.fit(texts[:fitted], generator.integers(0, 3, fitted))
     types = [("text", StringTensorType([None]))]
     proto = skl2onnx.convert_sklearn(model, initial_types=types, options={"zipmap": False})
-    start = next(i for i, node in enumerate(proto.graph.node) if node.op_type == "TfIdfVectorizer")
-    del proto.graph.node[:start]
-    name = proto.graph.node[0].input[0]
-    proto.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.STRING, [None, None]))
-    return proto, {name: tokens[fitted:]}
+    return proto, {"text": texts[fitted:]}
 
 
 PIPELINES: dict[str, Source] = {

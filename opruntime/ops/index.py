@@ -246,6 +246,7 @@ MODULES = {
     "TfIdfVectorizer": ["text.ngrams"],
     "ThresholdedRelu": ["elementwise.activations"],
     "Tile": ["movement.joining"],
+    "Tokenizer": ["text.tokenizer"],
     "TopK": ["movement.selection"],
     "Transpose": ["movement.reshaping"],
     "TreeEnsemble": ["ml.trees"],

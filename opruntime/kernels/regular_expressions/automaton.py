@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 from opruntime.errors import Error
@@ -32,8 +33,27 @@ class Automaton:
             text = "".join(c.ljust(len(c.encode(errors="replace")), syntax.CONTINUATION) for c in text)
         return functools.reduce(operator.getitem, text, self._start)[""]
 
-    def move(self, states: frozenset[int], before: str, character: str) -> _Moves | bool:
-        """Where the character leads, or for "", whether the text may end here."""
+    def spans(self, text: str, shortest: int) -> Iterator[tuple[int, int]]:
+        """The leftmost match at its longest, then the next after it. One under `shortest` counts as none."""
+        fruitless: set[tuple[frozenset[int], int]] = set()  # states and positions that no match ends after
+        start = 0
+        while start <= len(text):
+            moves, end, trail = self._moves(self._first, text[start - 1 : start]), -1, []
+            for position in range(start, len(text) + 1):
+                if not moves.states or (moves.states, position) in fruitless:
+                    break
+                character = text[position : position + 1]
+                trail.append((moves.states, position))
+                if moves[character,]:
+                    end, trail = position, []
+                moves = moves[character]
+            fruitless.update(trail[1:])
+            if is_match := end - start >= shortest:
+                yield start, end
+            start = max(end, start + 1) if is_match else start + 1
+
+    def move(self, states: frozenset[int], before: str, character: str, ends: bool = False) -> _Moves | bool:
+        """Where the character leads, or for "" or with `ends`, whether a match may end before it."""
         seen, waiting, reached = set(states), list(states), set()
         while waiting:
             asks, following = self._states[waiting.pop()]
@@ -43,13 +63,15 @@ class Automaton:
             elif asks is None or asks.holds(before, character):
                 waiting += set(following) - seen
                 seen.update(following)
-        if not character:
-            return _MATCHED in seen
         self._kept += len(reached) + 8
         if self._kept > _MOST_KEPT:
             self._forget()
-        key = frozenset(reached), "\n" if character == "\n" else "a" if syntax.is_word(character) else " "
-        return self._known.setdefault(key, _Moves(self, *key))
+        return _MATCHED in seen if ends or not character else self._moves(frozenset(reached), character)
+
+    def _moves(self, states: frozenset[int], before: str) -> Any:
+        key = states, before if before in ("", "\n") else "a" if syntax.is_word(before) else " "
+        known = self._known  # another thread may replace it
+        return known[key] if key in known else known.setdefault(key, _Moves(self, *key))
 
     def _forget(self) -> None:
         self._known: dict[tuple[frozenset[int], str], _Moves] = {}
@@ -84,11 +106,15 @@ class Automaton:
         return len(self._states) - 1
 
 
-class _Moves(dict[str, Any]):
-    """The moves from one set of states, each worked out when a text first takes it."""
+class _Moves(dict[str | tuple[str], Any]):
+    """The moves from one set of states, each worked out when a text first takes it.
+
+    A character in a tuple gives whether a match may end before that character.
+    """
 
     def __init__(self, automaton: Automaton, states: frozenset[int], before: str) -> None:
+        self.states = states
         self._move = functools.partial(automaton.move, states, before)
 
-    def __missing__(self, character: str) -> Any:
-        return self.setdefault(character, self._move(character))
+    def __missing__(self, key: str | tuple[str]) -> Any:
+        return self.setdefault(key, self._move(key) if isinstance(key, str) else self._move(*key, ends=True))

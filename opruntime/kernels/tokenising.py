@@ -1,0 +1,64 @@
+"""Cutting texts into tokens by regular expressions, where the leftmost match is taken at its longest."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from opruntime.errors import Error
+from opruntime.kernels.regular_expressions import Automaton, syntax
+from opruntime.kernels.regular_expressions.syntax import Character, Choice, Repeat, Series
+
+
+class Pattern:
+    """Its methods take a batch's distinct characters, and give a function that cuts any text of that batch."""
+
+    def __init__(self, pattern: str) -> None:
+        if r"\C" in pattern:
+            raise Error(rf"pattern {pattern!r:.80} uses \C, which could cut a character in two")
+        try:
+            self._automaton, self._tree = Automaton(pattern), syntax.parse(pattern, by_bytes=False)
+        except Error as error:
+            raise Error(f"pattern {pattern!r:.80} is not valid RE2 syntax: {error}") from None
+
+    def finder(self, alphabet: set[str], shortest: int) -> Callable[[str], list[str]]:
+        """For the matches of at least that length."""
+        if (runs := self._as_class(alphabet, needs_repeat=True)) is not None:
+            return re.compile(f"{runs}{{{min(shortest, 2**30)},}}").findall
+        return lambda text: [text[start:end] for start, end in self._automaton.spans(text, shortest)]
+
+    def splitter(self, alphabet: set[str]) -> Callable[[str], list[str]]:
+        """For what lies between the matches, with some empty strings among it."""
+        if (separator := self._as_class(alphabet, needs_repeat=False)) is not None:
+            return re.compile(separator).split
+        return lambda text: list(self._between(text))
+
+    def _between(self, text: str) -> Iterator[str]:
+        position = 0
+        for start, end in self._automaton.spans(text, 0):
+            yield text[position:start]
+            position = max(end, start + 1)  # as in ONNX Runtime, an empty separator swallows a character
+        yield text[position:]
+
+    def _as_class(self, alphabet: set[str], needs_repeat: bool) -> str | None:
+        """Most patterns are one class of characters, or runs of it. `re` takes those in linear time, and far sooner."""
+        match self._tree:
+            case Choice([Series([Repeat(Character(test), 1, None)])]):
+                pass
+            case Choice([Series([Character(test)])]) if not needs_repeat:
+                pass
+            case _:
+                return None
+        members = "".join(sorted(filter(test, alphabet)))
+        return f"[{re.escape(members)}]" if members else r"[^\s\S]"
+
+
+def tokenise(
+    texts: Sequence[str], token: Pattern | None, separators: Sequence[Pattern], shortest: int
+) -> list[list[str]]:
+    """Each text's matches of `token`, or its pieces after each separator in turn. With neither, its characters."""
+    alphabet = set("".join(texts))
+    if token is not None:
+        return list(map(token.finder(alphabet, shortest), texts))
+    rows = [[text] if separators else list(text) for text in texts]
+    for split in (separator.splitter(alphabet) for separator in separators):
+        rows = [[piece for text in row for piece in split(text) if len(piece) >= shortest] for row in rows]
+    return rows
