@@ -23,6 +23,10 @@ _HIDING = -1e30  # a fill this low absorbs any score, so adding it does what put
 _LONGEST_FORM = 12  # nodes between the product and the Softmax, or behind a mask
 
 
+def is_attend(node: Node) -> bool:
+    return node.op.name == "Attend"
+
+
 def with_attention(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
     if not any(node.op.name == "Exp" for node in nodes):
         return list(nodes)

@@ -35,7 +35,6 @@ def patched(nodes: Sequence[Node], patch: Patch) -> list[Node]:
         first, b.makes_gradient = len(b.nodes), node.is_gradient
         replacement = patch(b, node)
         added, b.makes_gradient = b.nodes[first:], False
-        del b.nodes[first:]
         for part in added:
             part.origin = node.origin
         result += added

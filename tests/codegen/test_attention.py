@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import opruntime
+from opruntime.codegen import machine
 from tests.support import assert_close, assert_tiers_agree, normal, run, run_graph
 
 
@@ -91,12 +92,32 @@ def test_one_plan_serves_few_rows_and_many(generated, form):
         assert None not in kernels_of(session, feeds)
 
 
+class _FourLanes(machine.Machine):
+    is_x86 = False
+
+
+class _SixteenLanes(machine.Machine):
+    has_avx512 = True
+
+
+@pytest.mark.skipif(not machine.current().is_x86, reason="an x86 host stands in for the others")
+@pytest.mark.parametrize("other", [_FourLanes, _SixteenLanes])
+def test_other_vector_widths(monkeypatch, other):
+    (heads, shared, *widths), attributes, more = FORMS["windowed"]
+    cases = [operands(2, heads, shared, s, 130, *widths) | more(2, s, 130) for s in (2, 30)]
+    stand_in = other(**vars(machine.current()))
+    monkeypatch.setattr(machine, "current", lambda: stand_in)
+    monkeypatch.setattr(machine, "why_unsupported", lambda _: None)
+    session = opruntime.Session(open_sized(cases[0], attributes), threads=1, kernels="generated")
+    for feeds in cases:
+        assert_close(session.run(None, feeds), [naive(**feeds, **attributes)])
+
+
 @pytest.mark.parametrize("length", [2, 60])
-@pytest.mark.parametrize("zeros_for", ["blind"])
-def test_numbers_that_are_not_finite_spread_as_on_the_numpy_tier(generated, length, zeros_for):
+def test_numbers_that_are_not_finite_spread_as_on_the_numpy_tier(generated, length):
     clean = operands(2, 2, 1, length, 120, 8, 3) | {"bias": np.tile(causal_mask(length, 120, -np.inf), (2, 1, 1, 1))}
     clean["bias"][..., 60:] = -np.inf
-    graph = open_sized(clean, {"zeros_for": zeros_for})
+    graph = open_sized(clean, {"zeros_for": "blind"})
     session = opruntime.Session(graph)
     for name, number, place in itertools.product(clean, (np.nan, np.inf, -np.inf), (0, -1)):
         feeds = clean | {name: clean[name].copy()}

@@ -11,8 +11,11 @@ from opruntime.ir import Node, TensorType, Value, dims
 from opruntime.ir.assumptions import Assumptions, guess
 from opruntime.ir.dims import Dim, symbols_in
 from opruntime.ir.types import FLOAT32, FLOAT64, HALVES
+from opruntime.lowering import optimisations
 from opruntime.lowering.registry import rule_for
+from opruntime.passes.attention import is_attend, with_attention
 from opruntime.passes.narrow_types import NarrowTypeSimplifier
+from opruntime.passes.picked_rows import with_rows_picked_early
 from opruntime.runtime.model import Model
 from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.steps import Plan
@@ -39,12 +42,14 @@ def optimised_plan(
     assumptions = Assumptions()
     input_dims = _input_dims(problem, variant, examples, assumptions)
     note_symbols = functools.partial(_note_symbols, assumptions, examples)
+    simplifier = NarrowTypeSimplifier(functools.partial(_expands, any(node.is_gradient for node in model.graph.nodes)))
     with (
         assumptions.active(),
-        simplified(
-            model, problem, input_dims, NarrowTypeSimplifier(_expands), dict(variant.switches), note_symbols
-        ) as graph,
+        simplified(model, problem, input_dims, simplifier, dict(variant.switches), note_symbols) as graph,
     ):
+        if optimisations.ATTENTION:
+            graph.nodes = with_attention(graph.nodes, graph.outputs)
+        graph.nodes = with_rows_picked_early(graph.nodes, graph.outputs)
         parts = partition(graph, machine, assumptions, however_small)
         return Assembler(graph, assumptions, constants).plan(parts, _replacements(problem, graph.inputs, graph.outputs))
 
@@ -101,9 +106,11 @@ def _note_symbols(assumptions: Assumptions, examples: Examples, old: Value, new:
             assumptions.examples.setdefault(symbol, example)
 
 
-def _expands(node: Node, inputs: Sequence[Value | None]) -> bool:
+def _expands(has_backward_pass: bool, node: Node, inputs: Sequence[Value | None]) -> bool:
     """A composite's parts fuse with their neighbours, where generated code has their dtype."""
     first, rule = node.operands[0] if node.operands else None, rule_for(node)
     if first is None or not first.has_rank or first.dtype not in _EXPANDED_DTYPES or not node.op.fuses:
         return False
+    if has_backward_pass and is_attend(node):  # the backward pass reads its weights, which its kernel does not keep
+        return True
     return rule is None or (rule.expands is not None and rule.expands(node))
