@@ -17,6 +17,7 @@ FilePath: TypeAlias = str | os.PathLike[str]
 Bytes: TypeAlias = bytes | bytearray | memoryview
 
 _LFS_POINTER = b"version https://git-lfs"
+_ORT_IDENTIFIER = b"ORTM"
 _PATIENCE_SECONDS = 5
 
 T = TypeVar("T")
@@ -33,6 +34,11 @@ def opened(source: FilePath | Bytes) -> Iterator[BinaryIO]:
                 raise Error(f"{label} is empty")
             if start == _LFS_POINTER:
                 raise Error(f"{label} is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
+            if start[4:8] == _ORT_IDENTIFIER:
+                raise Error(
+                    f"{label} is in ONNX Runtime's own .ort format, which cannot be turned back into ONNX. "
+                    "Use the original .onnx file that it was converted from"
+                )
             stream.seek(0)
             yield stream
     except OSError as error:

@@ -1,6 +1,7 @@
 """Each translation against ONNX Runtime, on seeded random shapes and attributes."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import opruntime
@@ -297,3 +298,9 @@ def test_files_for_one_machine_say_how_to_get_the_original(tmp_path):
     model, _ = vendor_node("nchwc.ReorderInput", [X])
     with pytest.raises(opruntime.Error, match=r"ORT_ENABLE_ALL.*original"):
         opruntime.load(model)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(vendor_node("Gelu", [X])[0].SerializeToString(), options)
+    for source in (tmp_path / "model.ort", (tmp_path / "model.ort").read_bytes()):
+        with pytest.raises(opruntime.Error, match=r"\.ort format.*original"):
+            opruntime.load(source)
