@@ -46,6 +46,8 @@ class Assumptions:
 
     def estimate(self, size: Dim) -> int:
         """A likely value, for choosing among algorithms that are all correct."""
+        if isinstance(size, int):
+            return max(size, 1)
         likely = {s: self.examples.get(s) or self.guesses.get(s, 128) for s in dims.symbols(size)}
         try:
             return max(dims.evaluate(size, likely), 1)

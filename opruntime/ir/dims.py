@@ -8,6 +8,7 @@ A size is an int or a `Size`: a polynomial over symbols and a few opaque calls. 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -66,15 +67,8 @@ class Size:
         return _normal(total)
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, Size):
-            if (scale := operator.index(other)) == 1:
-                return self
-            return Size({monomial: factor * scale for monomial, factor in self.terms.items()}) if scale else 0
-        product: dict[Monomial, int] = {}
-        for (left, a), (right, b) in itertools.product(self.terms.items(), _terms(other).items()):
-            monomial = tuple(sorted(left + right, key=_serial))
-            product[monomial] = product.get(monomial, 0) + a * b
-        return _normal(product)
+        factor = other if isinstance(other, Size) else operator.index(other)
+        return self if type(factor) is int and factor == 1 else _multiply(self, factor)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -258,6 +252,15 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
         step = _normal({tuple(rest): factor // lead_factor})
         quotient, a = quotient + step, a - step * b
     return quotient
+
+
+@functools.lru_cache(maxsize=1024)  # planning multiplies the same few sizes for every node
+def _multiply(size: Size, other: Dim) -> Dim:
+    product: dict[Monomial, int] = {}
+    for (left, a), (right, b) in itertools.product(size.terms.items(), _terms(other).items()):
+        monomial = tuple(sorted(left + right, key=_serial))
+        product[monomial] = product.get(monomial, 0) + a * b
+    return _normal(product)
 
 
 def _floor_divide(a: Dim, b: Dim) -> Dim:
