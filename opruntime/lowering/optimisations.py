@@ -20,3 +20,6 @@ CONCAT_IN_PLACE = True
 
 ATTENTION = True
 """Attention runs as one kernel, which keeps no matrix of scores."""
+
+NARROWING = True
+"""A product's float32 weight is packed in 16 bits if they hold every number of it exactly."""

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import opruntime
-from tests.support import assert_close, assert_tiers_agree, normal, run, run_graph
+from opruntime.lowering import optimisations
+from tests.support import assert_close, assert_tiers_agree, make_graph, normal, run, run_graph
 
 
 def half(*shape):
@@ -71,3 +72,21 @@ def test_bfloat16_is_rounded_to_the_nearest_even(generated):
     y = run(lambda b, x: b.Cast(b.Cast(x, to=ml_dtypes.bfloat16), to=np.float32), x, kernels="generated")
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(y, x.astype(ml_dtypes.bfloat16).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_float32_weight_is_packed_in_16_bits_only_if_that_changes_nothing(generated, monkeypatch, dtype):
+    exact, x = normal(100, 1400, dtype=dtype).astype(np.float32), normal(3, 1400, dtype=np.float32)
+    nearly = exact.copy()
+    nearly[-1, -1] = 1 + 2**-23
+
+    def product(w):
+        graph, feeds = make_graph(lambda b, x: b.Gemm(x, w, transB=1), x)
+        session = opruntime.Session(graph, kernels="generated")
+        (y,), (launch,) = session.run(None, feeds), (plan := session._plans(feeds)[0].plan).launches
+        return y, sum(plan.constants[n].nbytes for space, n in launch.operands if space == "constant")
+
+    y, size = product(exact)
+    assert size < 0.7 * exact.nbytes and product(nearly)[1] >= exact.nbytes
+    monkeypatch.setattr(optimisations, "NARROWING", False)
+    np.testing.assert_array_equal(y, product(exact)[0])

@@ -38,14 +38,14 @@ def _matrix(r: Lowering, node: Node, in_panels: bool) -> tuple[Format, MatrixArg
     (count, length), tile = layout.shape, tiles.panel_tile(r.machine)
 
     def rows(value: Value, entries: int) -> View:
-        return reshape(r, as_stored(r, r.view(value)), (count, entries))
+        return reshape(r, r.view(value), (count, entries))
 
     def placed(view: View) -> View:
         if in_panels:
             return pack(r, view.permute([1, 0]), 0, tile).view
         return r.contiguous_last(view).split(1, view.dims[1], 1)
 
-    scale_rows = rows(scales, layout.blocks)
+    scale_rows = as_stored(r, rows(scales, layout.blocks)) if in_panels else rows(scales, layout.blocks)
     format_ = Format(
         bits=layout.bits,
         block_size=layout.block_size if layout.blocks > 1 else ONE_BLOCK,

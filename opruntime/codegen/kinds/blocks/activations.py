@@ -5,7 +5,7 @@ import operator
 from opruntime.codegen.arguments import Arguments, P, S
 from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.kinds.integer_tile import I8
-from opruntime.codegen.language import F32, I32, Expr
+from opruntime.codegen.language import F32, I32, Expr, Pointer
 from opruntime.codegen.schedules import own_units
 
 
@@ -35,16 +35,21 @@ class QuantiseRows(Kernel):
         with k.loop(*own_units(k)) as row:
             x, y = args.x.of(F32) + row * args.x.strides[0], args.y.of(I32) + row * args.y.strides[0]
 
-            def quantise(first: Expr, mask: Expr | None) -> None:
-                values, place = (x + first).load(group, mask), y + first // group * words_in_group(group)
-                # Compared as integers a NaN is the largest, and so reaches the result through the scale.
-                magnitudes = (values.reinterpret(I32) & 0x7FFFFFFF).fold(k.at_least).splat(1)
-                largest = magnitudes.reinterpret(F32).lane(0)
-                factor = k.at_most(127 / largest, 2.0**127)
-                rounded = k.math("roundeven", values * factor).to(I32)
-                rounded = k.at_most(k.at_least(rounded, -128), 127)
-                place.of(I8).store(rounded.to(I8).shuffle(order))
-                place.of(F32)[group // 4] = 1 / factor
-                place.of(F32)[group // 4 + 1] = (-rounded.fold(operator.add)).to(F32)
+            def place(first: Expr) -> Pointer:
+                return y + first // group * words_in_group(group)
 
+            def measure(first: Expr, mask: Expr | None) -> None:
+                # Compared as integers a NaN is the largest, and so reaches the result through the scale.
+                magnitudes = (x + first).load(group, mask).reinterpret(I32) & 0x7FFFFFFF
+                largest, numbers = magnitudes.fold(k.at_least).reinterpret(F32), place(first).of(F32) + group // 4
+                numbers[0], numbers[1] = largest * (1 / 127), k.at_most(127 / largest, 2.0**127)
+
+            def quantise(first: Expr, mask: Expr | None) -> None:
+                numbers = place(first).of(F32) + group // 4
+                rounded = k.math("roundeven", (x + first).load(group, mask) * numbers[1]).to(I32)
+                place(first).of(I8).store(k.at_most(k.at_least(rounded, -128), 127).to(I8).shuffle(order))
+                numbers[1] = (-rounded.fold(operator.add)).to(F32)
+
+            # In one loop, each group would wait for its own division.
+            k.vectors(0, args.length, group, measure)
             k.vectors(0, args.length, group, quantise)
