@@ -1,5 +1,6 @@
-"""Every operator has a gradient that some test checks, or says why it has none."""
+"""Every operator has a gradient that some test checks, or says why it has none. Its facts are on its record."""
 
+import ast
 import importlib
 from pathlib import Path
 
@@ -61,3 +62,31 @@ def test_the_named_tests_exist():
     for name, (module, test) in CHECKED_ELSEWHERE.items():
         assert registry.find(name) is not None
         assert callable(getattr(importlib.import_module(module), test))
+
+
+KNOW_OPERATORS = ("ops/", "lowering/rules/", "formats/")
+MATCH_PATTERNS = {
+    "autodiff/basis.py": "the product of unit vectors with a matrix is that matrix",
+    "autodiff/dummies.py": "nodes that read a transposition's dummy only for its shape",
+    "autodiff/stable_forms.py": "chains such as Log of Sigmoid",
+    "passes/narrow_types.py": "products between dequantisations",
+    "passes/order/conversion.py": "Transposes and Reshapes, which are what it moves and removes",
+    "passes/order/images.py": "Transposes, and the check of a gradient's seed",
+    "passes/weights.py": "a bias added to a layer",
+    "tools/example_inputs.py": "indices that reach a Gather",
+    "training/objective.py": "a classifier that ends in Softmax",
+    "training/step_graph.py": "the two layers that a training step rewrites",
+}
+"""Modules that look for a pattern of particular operators, and so have to name them."""
+
+
+def test_only_patterns_name_operators():
+    names, package = {op.name for op in registry.built_ins()}, Path(opruntime.__file__).parent
+    naming = set()
+    for path in package.rglob("*.py"):
+        module, text = path.relative_to(package).as_posix(), path.read_text("utf-8")
+        if ".op.name" in text and not module.startswith(KNOW_OPERATORS):
+            constants = (node.value for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Constant))
+            if not names.isdisjoint(constants):
+                naming.add(module)
+    assert naming == MATCH_PATTERNS.keys(), "put the fact on the operators' records; see docs/adding-an-operator.md"

@@ -219,7 +219,7 @@ def _complaint(name: str, order: int, slopes: _Slopes, tolerance: float, graph: 
         f"{slopes.estimate:.8g}, a relative error of {slopes.error:.1e} where {tolerance:.1e} is allowed"
     )
     for node in graph.nodes:
-        if node.op.quantised or node.op.name == "StopGradient":
+        if node.op.quantised or (node.op.kind == "reshape" and not callable(node.op.gradient)):
             return f"{message}. Note that {node.label} departs from the true derivative on purpose"
         if any(types.innermost(value.type).dtype == types.FLOAT32 for value in node.outputs):
             return f"{message}. Note that {node.label} computes only in float32, which may need a larger tolerance"

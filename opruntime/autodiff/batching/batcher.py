@@ -86,7 +86,7 @@ class Batcher:
         results = node.op.batch and node.op.batch(batch)
         if results is None:
             results = _by_axes(batch)
-        if results is None and node.op.expand is not None:
+        if results is None and node.op.expand is not None and not node.op.quantised:  # whose parts stop gradients
             results = through(node.op.expand)
         if results is None:
             return None

@@ -5,6 +5,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Attribute, NoGradient, Parameter, Schema, register
 from opruntime.ir.schema import INDICES
+from opruntime.ops.batching import leading
 from opruntime.ops.common import same_type
 
 
@@ -27,4 +28,5 @@ register(
     kernel=_check_bounds,
     export=lambda b, x, limit, **_: b.Identity(x),
     gradient=NoGradient("it takes only integers", zero=True),
+    batch=leading(),
 )

@@ -195,7 +195,7 @@ def _split_gradient(b: Builder, node: Node, dy: Value) -> Value:
 
 
 def _export_split(b: Builder, x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> Value | None:
-    """Spell it so that ONNX's text and ONNX Runtime agree on what keepdims does."""
+    """Write it so that ONNX's text and ONNX Runtime agree on what keepdims does."""
     unbinds = _known_to_unbind(split, keepdims)
     if split is None or keepdims or unbinds is None:
         return None

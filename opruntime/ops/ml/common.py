@@ -9,6 +9,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Dim, register
 from opruntime.ir.types import STRING
+from opruntime.ops.batching import Batch, folded
 
 register_ml = functools.partial(register, domain="ai.onnx.ml")
 
@@ -18,6 +19,11 @@ def rows_and_features(shape: Sequence[Dim]) -> tuple[Any, Any]:
     if len(shape) not in (1, 2):
         raise Error("X must be [rows, features] or [features]")
     return shape[0] if len(shape) == 2 else 1, shape[-1]
+
+
+def batch_rows(batch: Batch) -> Any:
+    """The examples are just more rows."""
+    return folded()(batch) if batch.node.operands[0].rank == 2 else None
 
 
 def as_rows(x: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from opruntime.ir import Builder, NoGradient, TensorType, Value
 from opruntime.ir.types import FLOAT32, INT64, STRING, is_float
 from opruntime.kernels import memory
 from opruntime.kernels.lookup import KeyIndex
+from opruntime.ops.batching import leading
 from opruntime.ops.ml.common import register_ml, strings_or_integers
 
 _LOOKUP = NoGradient("it looks categories up", zero=True)
@@ -62,6 +63,7 @@ register_ml(
     prepare=_prepare_label_encoder,
     export=_export_label_encoder,
     gradient=_LOOKUP,
+    batch=leading(),
 )
 
 
@@ -82,7 +84,9 @@ def _prepare_category_mapper(
     return lambda x: to_integers(x) if x.dtype == STRING else to_strings(x)
 
 
-register_ml("CategoryMapper", infer=_infer_category_mapper, prepare=_prepare_category_mapper, gradient=_LOOKUP)
+register_ml(
+    "CategoryMapper", infer=_infer_category_mapper, prepare=_prepare_category_mapper, gradient=_LOOKUP, batch=leading()
+)
 
 
 def _infer_one_hot(x: Value, **attributes: Any) -> TensorType:
@@ -108,4 +112,4 @@ def _prepare_one_hot(*, zeros: int, **attributes: Any) -> Callable[..., np.ndarr
     return encode
 
 
-register_ml("OneHotEncoder", infer=_infer_one_hot, prepare=_prepare_one_hot, gradient=_LOOKUP)
+register_ml("OneHotEncoder", infer=_infer_one_hot, prepare=_prepare_one_hot, gradient=_LOOKUP, batch=leading())

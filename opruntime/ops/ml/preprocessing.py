@@ -8,6 +8,7 @@ import numpy as np
 from opruntime.errors import Error
 from opruntime.ir import Attribute, Builder, Dim, Node, NoGradient, TensorType, Value, dims, shapes
 from opruntime.ir.types import is_float
+from opruntime.ops.batching import leading
 from opruntime.ops.common import cast, int_vector, same_type, shape_of, size_of, zeros_like
 from opruntime.ops.ml.common import register_ml
 
@@ -88,6 +89,7 @@ register_ml(
     infer=same_type,
     kernel=lambda x, *, threshold: (x > np.float32(threshold)).astype(x.dtype),
     gradient=NoGradient("it is a step", zero=True),
+    batch=leading(),
 )
 
 

@@ -9,7 +9,7 @@ from opruntime.errors import Error
 from opruntime.ir import Attribute, NoGradient, TensorType, Value, dims, shapes
 from opruntime.ir.types import FLOAT32
 from opruntime.kernels import memory, svm
-from opruntime.ops.ml.common import as_rows, register_ml, rows_and_features, strings_or_integers
+from opruntime.ops.ml.common import as_rows, batch_rows, register_ml, rows_and_features, strings_or_integers
 from opruntime.ops.ml.scores import POST_TRANSFORM, for_binary, transform
 
 _ATTRIBUTES = {
@@ -72,7 +72,12 @@ def _prepare_regressor(
 
 
 register_ml(
-    "SVMRegressor", attributes=_ATTRIBUTES, infer=_infer_regressor, prepare=_prepare_regressor, gradient=_NO_GRADIENT
+    "SVMRegressor",
+    attributes=_ATTRIBUTES,
+    infer=_infer_regressor,
+    prepare=_prepare_regressor,
+    gradient=_NO_GRADIENT,
+    batch=batch_rows,
 )
 
 
@@ -129,5 +134,10 @@ def _prepare_classifier(*, post_transform: str, **attributes: Any) -> Callable[.
 
 
 register_ml(
-    "SVMClassifier", attributes=_ATTRIBUTES, infer=_infer_classifier, prepare=_prepare_classifier, gradient=_NO_GRADIENT
+    "SVMClassifier",
+    attributes=_ATTRIBUTES,
+    infer=_infer_classifier,
+    prepare=_prepare_classifier,
+    gradient=_NO_GRADIENT,
+    batch=batch_rows,
 )

@@ -10,7 +10,7 @@ from opruntime.ir import Attribute, NoGradient, TensorType, Value, dims
 from opruntime.ir.types import FLOAT32, FLOAT64, INT64
 from opruntime.kernels.forest import Forest, Mode, Nodes, Votes
 from opruntime.kernels.lookup import KeyIndex
-from opruntime.ops.ml.common import as_rows, register_ml, rows_and_features, strings_or_integers
+from opruntime.ops.ml.common import as_rows, batch_rows, register_ml, rows_and_features, strings_or_integers
 from opruntime.ops.ml.scores import POST_TRANSFORM, TRANSFORMS, for_binary, for_columns, transform
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # in the order of TreeEnsemble's numbers
@@ -99,6 +99,7 @@ register_ml(
     infer=lambda x, *, n_targets, **_: TensorType(x.dtype, [_row_count(x), _target_count(n_targets)]),
     prepare=_prepare_ensemble,
     gradient=_STEPS,
+    batch=batch_rows,
 )
 
 
@@ -150,6 +151,7 @@ register_ml(
     infer=lambda x, *, n_targets, **_: TensorType(FLOAT32, [_row_count(x), _target_count(n_targets)]),
     prepare=_prepare_regressor,
     gradient=_STEPS,
+    batch=batch_rows,
 )
 
 
@@ -186,4 +188,5 @@ register_ml(
     infer=_infer_classifier,
     prepare=_prepare_classifier,
     gradient=_STEPS,
+    batch=batch_rows,
 )

@@ -12,7 +12,7 @@ from opruntime.kernels import integer_products
 from opruntime.ops.batching import Batch, folded, leading
 from opruntime.ops.common import cast, cells, check_broadcasts
 from opruntime.ops.math.matmul import product_flops, product_shape
-from opruntime.ops.quantised.quantisation import round_to_codes, straight_through, unless_saturated
+from opruntime.ops.quantised.quantisation import round_and_saturate, straight_through, unless_saturated
 from opruntime.ops.windows.convolution import layer
 
 Shape = Sequence[Dim]
@@ -138,7 +138,7 @@ def _rescaled_matmul(b: Builder, inputs: Sequence[Value]) -> tuple[Value, Value]
 register(
     "QLinearMatMul",
     infer=_infer_scaled_matmul,
-    expand=lambda b, *inputs: round_to_codes(b, *_rescaled_matmul(b, inputs), inputs[7].dtype),
+    expand=lambda b, *inputs: round_and_saturate(b, *_rescaled_matmul(b, inputs), inputs[7].dtype),
     gradient=straight_through(
         lambda b, node, *inputs: unless_saturated(b, *_rescaled_matmul(b, inputs), node.output.dtype)
     ),
@@ -202,7 +202,7 @@ def _rescaled_conv(b: Builder, inputs: Sequence[Value], **attributes: Any) -> tu
 
 
 def _expand_scaled_conv(b: Builder, *inputs: Value, **attributes: Any) -> Value:
-    return round_to_codes(b, *_rescaled_conv(b, inputs, **attributes), inputs[7].dtype)
+    return round_and_saturate(b, *_rescaled_conv(b, inputs, **attributes), inputs[7].dtype)
 
 
 def _unrounded_scaled_conv(b: Builder, node: Node, *inputs: Value) -> Value:

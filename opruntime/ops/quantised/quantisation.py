@@ -32,7 +32,7 @@ def straight_through(unrounded: Callable[..., Any]) -> Callable[..., list[Value 
     return gradient
 
 
-def round_to_codes(b: Builder, x: Value, zero: Value | None, dtype: np.dtype) -> Value:
+def round_and_saturate(b: Builder, x: Value, zero: Value | None, dtype: np.dtype) -> Value:
     """The last steps of quantising, for an x that has been divided by its scale."""
     if not types.is_integer(dtype):
         return b.Cast(x if zero is None else x + zero, to=dtype)
@@ -40,7 +40,7 @@ def round_to_codes(b: Builder, x: Value, zero: Value | None, dtype: np.dtype) ->
 
 
 def unless_saturated(b: Builder, x: Value, zero: Value | None, dtype: np.dtype) -> Value:
-    """Stands for `round_to_codes` in a gradient: its slope is 1 wherever the code fits its dtype, and 0 elsewhere."""
+    """Stands for `round_and_saturate` in a gradient: its slope is 1 where the result fits its dtype, else 0."""
     low, high = code_range(dtype)
     offset = zero or 0
     code = (b.Round(x) if types.is_integer(dtype) else x) + offset
@@ -111,7 +111,7 @@ def _expand_quantize(b: Builder, x: Value, scale: Value, zero: Value | None = No
     if not plain or dtype not in _BYTES or _division_dtype(attributes["precision"]) != FLOAT32:
         return None
     quotient = cast(b, x, FLOAT32) / _aligned(b, scale, x, **attributes)
-    return round_to_codes(b, quotient, zero and _aligned(b, zero, x, **attributes), dtype)
+    return round_and_saturate(b, quotient, zero and _aligned(b, zero, x, **attributes), dtype)
 
 
 def _unrounded_quantize(b: Builder, node: Node, x: Value, scale: Value, zero: Value | None = None) -> Value:
@@ -157,8 +157,8 @@ def _dequantize(x: np.ndarray, scale: np.ndarray, zero: Any = None, *, output_dt
 
 
 def _real_values(b: Builder, x: Value, scale: Value, zero: Value | None = None, **layout: int) -> Value:
-    codes = cast(b, x, FLOAT32)
-    centred = codes if zero is None else codes - _aligned(b, zero, x, **layout)
+    quantised = cast(b, x, FLOAT32)
+    centred = quantised if zero is None else quantised - _aligned(b, zero, x, **layout)
     return centred * _aligned(b, scale, x, **layout)
 
 
@@ -193,15 +193,15 @@ def _range_and_scale(b: Builder, x: Value) -> tuple[Value, Value]:
 
 def _expand_dynamic(b: Builder, x: Value) -> tuple[Value, Value, Value]:
     low, scale = _range_and_scale(b, x)
-    zero = round_to_codes(b, -low / scale, None, _UINT8)
+    zero = round_and_saturate(b, -low / scale, None, _UINT8)
     return b.QuantizeLinear(x, scale, zero), scale, zero
 
 
 def _unrounded_dynamic(b: Builder, node: Node, x: Value) -> tuple[Value, Value]:
     """The rounding error counts as a constant added to x, so dequantising by the scale gives a slope of exactly 1."""
     _, scale = _range_and_scale(b, x)
-    codes, actual_scale, zero = node.output.builder.all_outputs(node)
-    error = b.StopGradient(b.DequantizeLinear(codes, actual_scale, zero) - x)
+    quantised, actual_scale, zero = node.output.builder.all_outputs(node)
+    error = b.StopGradient(b.DequantizeLinear(quantised, actual_scale, zero) - x)
     return (x + error) / scale, scale
 
 

@@ -6,7 +6,7 @@ from opruntime.ir import Attribute, Builder, NoGradient, Parameter, Schema, Tens
 from opruntime.ir.schema import INDICES, NUMBERS
 from opruntime.kernels.precision import widened
 from opruntime.ops.axes import elementwise, to_a_shape
-from opruntime.ops.batching import Batch
+from opruntime.ops.batching import Batch, leading
 from opruntime.ops.common import check_broadcasts, entries, pass_on, same_type, shape_of
 
 register(
@@ -31,6 +31,7 @@ register(
     infer=same_type,
     expand=lambda b, x, value: b.Identity(value),
     gradient=lambda b, node, dy: (dy, None),
+    batch=leading((0, 1)),
 )
 
 register(
@@ -86,7 +87,7 @@ def _batch_sum_to_shape(batch: Batch) -> Value | None:
 register(
     "SumToShape",
     Schema(
-        "The adjoint of broadcasting: sums X over the axes along which `shape` would be stretched to X's.",
+        "The adjoint of broadcasting: sums X over the axes along which `shape` would be broadcast to X's.",
         inputs=(Parameter("X", NUMBERS), Parameter("shape", INDICES)),
         outputs=(Parameter("Y"),),
     ),
