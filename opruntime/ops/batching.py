@@ -129,6 +129,11 @@ def leading(data: Sequence[int] = (0,), axis: str | int | None = None) -> Rule:
     return rule
 
 
+def with_listed_axes(position: int) -> Rule:
+    """`leading`, for a node that has the optional input that lists its axes, though only a run may tell them."""
+    return lambda batch: leading(axis=position)(batch) if batch.node.input(position) else None
+
+
 def folded(data: Sequence[int] = (0,), shape: int | None = None) -> Rule:
     """The rule of an operator whose `data` inputs and outputs begin with a batch axis, into which the examples fold.
 

@@ -10,7 +10,7 @@ from opruntime.ir import Builder, Dim, Node, TensorType, Value, register, shapes
 from opruntime.ir.types import FLOAT64, is_float
 from opruntime.kernels import products
 from opruntime.kernels.precision import widened
-from opruntime.ops.batching import Batch
+from opruntime.ops.batching import Batch, folded
 from opruntime.ops.common import cast, cells, check_broadcasts, widen
 from opruntime.ops.elementwise.common import scaled
 
@@ -226,4 +226,11 @@ def _export_grouped(b: Builder, x: Value, weights: Value, groups: Value, bias: A
     return y if bias is None else y + b.Gather(bias, groups)
 
 
-register("GroupedMatMul", infer=_infer_grouped, kernel=_grouped, gradient=_grouped_gradient, export=_export_grouped)
+register(
+    "GroupedMatMul",
+    infer=_infer_grouped,
+    kernel=_grouped,
+    gradient=_grouped_gradient,
+    export=_export_grouped,
+    batch=folded((0, 2)),
+)

@@ -10,6 +10,7 @@ from opruntime.ir import Builder, Dim, Node, Parameter, Schema, TensorType, Valu
 from opruntime.ir.schema import NUMBERS, tensors
 from opruntime.kernels import memory
 from opruntime.ops.axes import Axes, Move, listed_axes, of_first_input
+from opruntime.ops.batching import with_listed_axes
 from opruntime.ops.common import (
     INPUT_SHAPE,
     cast,
@@ -137,6 +138,7 @@ register(
     gradient=_slice_gradient,
     kind="move",
     axes=_sliced_axes,
+    batch=with_listed_axes(3),
 )
 
 

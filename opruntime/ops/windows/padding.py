@@ -12,7 +12,7 @@ from opruntime.ir.types import STRING
 from opruntime.kernels import geometry, padding
 from opruntime.kernels.precision import accumulator
 from opruntime.ops.axes import Axes, Move, listed_axes, of_first_input
-from opruntime.ops.batching import expanded
+from opruntime.ops.batching import expanded, with_listed_axes
 from opruntime.ops.common import ORDER, cast, int_vector, scalar, zeros_like
 from opruntime.ops.windows.graph_geometry import counting, last_sizes, shape_with
 
@@ -131,6 +131,7 @@ register(
     kind="move",
     axes=lambda node: _padded_axes(node, 3),
     settings=(2,),
+    batch=with_listed_axes(3),
 )
 
 
@@ -189,6 +190,7 @@ register(
     gradient=lambda b, node, dx: b.Pad(dx, node.inputs[1], None, node.input(2), **node.attrs),
     export=_export_pad_gradient,
     axes=lambda node: _padded_axes(node, 2),
+    batch=with_listed_axes(2),
 )
 
 
