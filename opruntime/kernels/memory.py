@@ -56,6 +56,11 @@ def zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
     return array
 
 
+def untouched_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """Zeros whose pages cost nothing until they are written to."""
+    return np.ndarray(shape, dtype, _map(max(check_size(shape, dtype), 1), huge_pages=False))
+
+
 def permanent(size: int, huge_pages: bool = True) -> np.ndarray:
     """Aligned bytes that go back to the system when dropped.
 

@@ -49,6 +49,7 @@ class Lowering:
         nodes: Sequence[Node],
         outputs: Collection[Value],
         input_orders: Mapping[Value, Sequence[int]],
+        residents: Mapping[Value, Value],
     ) -> None:
         self.machine, self.assumptions, self.estimate = machine, assumptions, assumptions.estimate
         self.require = requirements.require
@@ -65,7 +66,7 @@ class Lowering:
         )
         self.copy, self.dense, self.contiguous_last = drafts.copy, drafts.dense, drafts.contiguous_last
 
-        self.values = values = Values(nodes, outputs, input_orders, assumptions, constants, drafts)
+        self.values = values = Values(nodes, outputs, input_orders, residents, assumptions, constants, drafts)
         self.view, self.users, self.outputs = values.view, values.users, values.outputs
 
         self._recomputation = Recomputation(values)

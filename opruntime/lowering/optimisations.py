@@ -23,3 +23,6 @@ ATTENTION = True
 
 NARROWING = True
 """A product's float32 weight is packed in 16 bits if they hold every number of it exactly."""
+
+CACHES_IN_PLACE = True
+"""A stream's cache grows in place, so that a run writes only its new rows."""

@@ -39,17 +39,19 @@ def lower_region(
     orders: MutableMapping[Value, Sequence[int]],
     machine: Machine,
     assumptions: Assumptions,
+    residents: Mapping[Value, Value],
 ) -> Region:
     """An output keeps the layout it has unless it is among `row_major`; `orders` tells later regions which that is.
 
     The region's outputs are those of `outputs` that it makes, and what its refused and left-over nodes read from it.
+    The `residents` are not among them, since they stay in a stream's buffers.
     """
-    r = Lowering(machine, assumptions, nodes, set(outputs), orders)
+    r = Lowering(machine, assumptions, nodes, set(outputs), orders, residents)
     refused, left_over = _lower_nodes(r, nodes)
     wanted = [*outputs, *(value for node in (*refused, *left_over) for value in node.operands)]
     placed: dict[Value, View] = {}
-    taken: set[Buffer] = set()
-    for value in dict.fromkeys(value for value in wanted if value in r.values.makers):
+    taken = {r.view(value).buffer for value in residents if value in r.values.makers}
+    for value in dict.fromkeys(value for value in wanted if value in r.values.makers and value not in residents):
         view = r.view(value)
         order = list(range(view.rank)) if value in row_major else view.order
         if not view.is_whole(order) or view.buffer not in r.drafts.writers or view.buffer in taken:

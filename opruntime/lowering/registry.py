@@ -39,6 +39,8 @@ class Rule:
     """A view computes nothing, and an elementwise rule gives a Pending."""
     expands: Callable[[Node], bool] | None = None
     """Which nodes of a composite operator are better off in parts all the same."""
+    takes_empty: bool = False
+    """Whether its inputs may be tensors that are known to be empty."""
 
     def data(self, node: Node) -> list[Value]:
         read = self.data_inputs
@@ -56,6 +58,7 @@ def lowers(
     refuses: Callable[[Node], str | None] | None = None,
     kind: Kind = "kernel",
     expands: Callable[[Node], bool] | None = None,
+    takes_empty: bool = False,
 ) -> Callable[[F], F]:
     """Register a rule. It sees only nodes whose data inputs and outputs have these dtypes, known sizes and no zeros."""
 
@@ -66,7 +69,7 @@ def lowers(
                 raise Error(f"there is no operator {operator!r} to lower")
             if record in _rules:
                 raise Error(f"operator {record.name!r} already has a lowering rule")
-            _rules[record] = Rule(function, dtypes, data_inputs, refuses, kind, expands)
+            _rules[record] = Rule(function, dtypes, data_inputs, refuses, kind, expands, takes_empty)
         return function
 
     return register
@@ -95,7 +98,8 @@ def why_not_generated(node: Node, assumptions: Assumptions) -> str | None:
             return f"no generated kernel for {'strings' if tensor.dtype.kind == 'O' else tensor.dtype}"
         if len(tensor.dims) > _MOST_AXES:
             return f"a tensor of more than {_MOST_AXES} axes"
-        sizes += tensor.dims
+        if not (rule.takes_empty and 0 in tensor.dims and value not in node.outputs):
+            sizes += tensor.dims
     for name in _WINDOW_ATTRIBUTES if node.attrs else ():
         if any(abs(length) > _LONGEST_WINDOW for length in node.attrs.get(name) or ()):
             return f"{name} beyond {_LONGEST_WINDOW}"

@@ -19,11 +19,15 @@ class Values:
         nodes: Sequence[Node],
         outputs: Collection[Value],
         input_orders: Mapping[Value, Sequence[int]],
+        residents: Mapping[Value, Value],
         assumptions: Assumptions,
         constants: Constants,
         drafts: Drafts,
     ) -> None:
-        """`input_orders` are the layouts in which earlier regions leave their outputs."""
+        """`input_orders` are the layouts in which earlier regions leave their outputs. Each of the `residents` lies
+        at the start of a stream's buffer, which is an input of the region.
+        """
+        self._residents = residents
         self.outputs, self._input_orders = outputs, input_orders
         self._assumptions, self._constants, self._drafts = assumptions, constants, drafts
         self.inputs: dict[Value, View] = {}
@@ -50,6 +54,8 @@ class Values:
         if tensor is None:
             if (array := value.const) is not None:
                 tensor = self._constants.constant(array)
+            elif (resident := self.resident(value)) is not None:
+                tensor = resident
             else:
                 tensor = self.inputs[value] = allocate(value.dtype, value.dims, self._input_orders.get(value))
         elif isinstance(tensor, Pending):
@@ -57,6 +63,14 @@ class Values:
                 tensor = self._drafts.compute(tensor)
         self._tensors[value] = tensor
         return tensor
+
+    def resident(self, value: Value) -> View | None:
+        """The place of a value that is part of a stream's cache, whether it has been written yet or not."""
+        if value not in self._residents:
+            return None
+        whole = self.view(self._residents[value])
+        whole.buffer.may_be_constant = False
+        return whole.restride(value.dims, whole.strides)
 
     def expression(self, value: Value, sizes: Sequence[Dim]) -> Expression:
         """The value as part of an expression over these sizes, to which it is broadcast."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """An input and an output may share memory, as a decoder's cache does: outputs are written once all is computed."""
+    """An input and an output may share memory. A decoder's cache that is bound so is updated in place."""
 
     def __init__(self, session: InferenceSession) -> None:
         self._input_names = _names([*session.get_inputs(), *session.get_overridable_initializers()])
@@ -86,16 +87,33 @@ class IOBinding:
         if not self._targets:
             raise UsageError("no output is bound")
         feeds = {name: value._data for name, value in self._inputs.items()}
+        buffers = {name: target.numpy() for name, target in self._targets.items() if target is not None}
+        states = _shared(feeds, buffers)
+        names = [name for name in self._targets if name not in states.values()] or list(self._targets)
         try:
-            results = dict(zip(self._targets, session._compute(list(self._targets), feeds, run_options)))
+            stream = session._sess._stream(states) if states else None
+            results = dict(zip(names, session._compute(names, feeds, run_options, stream)))
         except Error as error:
             raise UsageError(str(error)) from None
-        buffers = {name: target.numpy() for name, target in self._targets.items() if target is not None}
+        if stream is not None:
+            results |= zip(states.values(), stream._held[0].values())
         for name, buffer in buffers.items():
             _check_fits(name, results[name], buffer)
         for name, buffer in buffers.items():
-            np.copyto(buffer, results.pop(name))
+            if _place(result := results.pop(name)) != _place(buffer):
+                np.copyto(buffer, result)
         self._results = {name: OrtValue(result) for name, result in results.items()}
+
+
+def _place(array: np.ndarray) -> tuple[Any, ...]:
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+def _shared(feeds: Mapping[str, Any], buffers: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """The inputs that have a buffer in common with one output and no other input, each with that output."""
+    places = {name: _place(feed) for name, feed in feeds.items() if isinstance(feed, np.ndarray) and feed.size}
+    counts, outputs = collections.Counter(places.values()), {_place(buffer): name for name, buffer in buffers.items()}
+    return {name: outputs[place] for name, place in places.items() if place in outputs and counts[place] == 1}
 
 
 def _names(arguments: Sequence[NodeArg]) -> dict[str, None]:

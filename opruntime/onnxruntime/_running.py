@@ -1,18 +1,17 @@
 """What a run needs of the Session's internals: stopping on request, and telling bad feeds from failed kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from opruntime.errors import Error
 from opruntime.ir import Graph, OptionalType
 from opruntime.onnxruntime import _errors
 from opruntime.onnxruntime._options import RunOptions
-from opruntime.runtime import Session
 from opruntime.runtime.executor.context import Watch
 from opruntime.runtime.feeds import convert
 
 
-class _Terminable(Watch):
+class Terminable(Watch):
     def __init__(self, options: RunOptions) -> None:
         super().__init__()
         self._options = options
@@ -20,14 +19,6 @@ class _Terminable(Watch):
     def check_deadline(self) -> None:
         if self._options.terminate:
             raise _errors.Fail("the run was stopped, because its RunOptions have the terminate flag set")
-
-
-def run_until_terminated(
-    session: Session, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions
-) -> list[Any]:
-    watch = _Terminable(options)
-    watch.check_deadline()
-    return session._run(names, feeds, watch)
 
 
 def exception_for(graph: Graph, names: Any, feeds: Any, options: RunOptions | None) -> type[Error]:

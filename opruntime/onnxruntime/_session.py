@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import opruntime
 from opruntime.errors import Error
@@ -18,6 +18,9 @@ from opruntime.onnxruntime._binding import IOBinding
 from opruntime.onnxruntime._environment import CPU, ignored
 from opruntime.onnxruntime._options import RunOptions, SessionOptions
 from opruntime.onnxruntime._values import OrtValue
+
+if TYPE_CHECKING:
+    from opruntime.runtime.stream import Stream
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 _NO_VERSION = 2**63 - 1
@@ -166,15 +169,22 @@ class InferenceSession:
             json.dump(events, stream)
         return path
 
-    def _compute(self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions | None) -> list[Any]:
+    def _compute(
+        self,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        stream: Stream | None = None,
+    ) -> list[Any]:
+        """A `stream` is lent the feeds of its states."""
         start = time.time_ns()
         try:
-            if options is None:
-                outputs = self._sess.run(names, feeds)
-            else:
-                from opruntime.onnxruntime._running import run_until_terminated
+            watch = None
+            if options is not None:
+                from opruntime.onnxruntime._running import Terminable
 
-                outputs = run_until_terminated(self._sess, names, feeds, options)
+                watch = Terminable(options)
+            outputs = stream._run(names, feeds, watch, lent=True) if stream else self._sess._run(names, feeds, watch)
         except Error as error:
             from opruntime.onnxruntime._running import exception_for
 

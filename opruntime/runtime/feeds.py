@@ -11,6 +11,8 @@ from opruntime.ir import MapType, OptionalType, SequenceType, TensorType, Type, 
 from opruntime.ir.types import STRING
 from opruntime.kernels import geometry
 
+USAGE = "run takes a list of output names or None, and a dict from input name to array"
+
 SharedSize = tuple[int, int, int, int]
 """(input, axis, earlier input, its axis): two axes that are declared to have the same size."""
 

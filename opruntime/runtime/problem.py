@@ -24,6 +24,8 @@ class Request(NamedTuple):
     fed: tuple[str, ...]
     replaced: tuple[str, ...] = ()
     """For each output, the feed that it may be written over."""
+    states: tuple[tuple[str, str], ...] = ()
+    """A stream's inputs, each with the output that goes back into it. Those outputs follow the others."""
 
 
 class Problem(NamedTuple):
@@ -31,6 +33,8 @@ class Problem(NamedTuple):
     types: tuple[Type, ...]
     outputs: tuple[str, ...]
     replaced: tuple[str, ...]
+    states: tuple[str, ...]
+    """The inputs that the last outputs go back into."""
     shared_sizes: tuple[SharedSize, ...]
     """Axes of the inputs that a run must find equal."""
     switches: tuple[int, ...]
@@ -65,6 +69,7 @@ def pose(graph: Graph, request: Request) -> Problem:
             hint = did_you_mean(name, wanted) or f" Its inputs are {wanted}."
             raise Error(f"the graph has no input or value named {name!r}.{hint}")
     outputs = [graph.value(name) for name in request.outputs] or list(graph.outputs)
+    outputs += [graph.value(name) for _, name in request.states]
     fed = set(map(graph.value, request.fed))
     nodes = needed_nodes(graph.nodes, outputs, fed)
     used = {*outputs, *(value for node in nodes for value in node.inputs)}
@@ -73,7 +78,7 @@ def pose(graph: Graph, request: Request) -> Problem:
         raise Error(f"no feed was given for the input{'s' * (len(needed) > 1)} {', '.join(map(repr, needed))}")
     fed.update(missing)
     inputs = [value for value in graph.values.values() if value in fed]
-    problem = survey(nodes, inputs, outputs)._replace(replaced=request.replaced)
+    problem = survey(nodes, inputs, outputs)._replace(replaced=request.replaced, states=tuple(dict(request.states)))
     # Exporters reuse size names loosely, and a forward pass does not mind. A gradient was derived from them.
     is_strict = any(node.is_gradient for node in nodes)
     return problem._replace(shared_sizes=tuple(shared_sizes(inputs))) if is_strict else problem
@@ -88,6 +93,7 @@ def survey(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Val
         tuple(value.type for value in inputs),
         tuple(value.name for value in outputs),
         replaced=(),
+        states=(),
         shared_sizes=(),
         switches=_switches(nodes, inputs),
         runs_once=_runs_once(nodes),

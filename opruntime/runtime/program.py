@@ -226,7 +226,8 @@ class Program:
 
     def _plan(self, key: tuple[Any, ...], make: Callable[[Constants], Plan]) -> tuple[Plan, Constants]:
         self._model.check_files()
-        return self._model.remembered((self.problem.inputs, self.problem.outputs, self.problem.replaced, *key), make)
+        problem = self.problem
+        return self._model.remembered((problem.inputs, problem.outputs, problem.replaced, problem.states, *key), make)
 
     def _link(self, plan: Plan, constants: Constants, host: machine.Machine | None) -> Executable:
         maker = functools.partial(kernel_for, settings=self._settings)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,15 +13,17 @@ from opruntime.ir import Graph, OptionalType, TensorType, Value, dims
 from opruntime.kernels import pool
 from opruntime.runtime import reclaiming
 from opruntime.runtime.executor import context
-from opruntime.runtime.executor.context import Chosen, Resources, Timing, Watch
+from opruntime.runtime.executor.context import Chosen, Resources, Timing, Watch, watch_for
 from opruntime.runtime.executor.weights import WeightStore
-from opruntime.runtime.feeds import check_shared_sizes, convert
+from opruntime.runtime.feeds import USAGE, check_shared_sizes, convert
 from opruntime.runtime.model import Model
 from opruntime.runtime.problem import Problem, Request, pose, required_inputs
 from opruntime.runtime.program import Program, Settings
 
+if TYPE_CHECKING:
+    from opruntime.runtime.stream import Stream
+
 _MOST_PROGRAMS = 16  # sets of fed and fetched names whose plans are kept
-_USAGE = "run takes a list of output names or None, and a dict from input name to array"
 
 T = TypeVar("T")
 
@@ -83,6 +84,17 @@ class Session:
         """
         return self._run(output_names, input_feed, None if timeout is None else watch_for(timeout))
 
+    def stream(self, states: Mapping[str, str]) -> Stream:
+        """Runs that carry state: `states` maps each input to the output that the next run feeds to it."""
+        from opruntime.runtime.stream import check_states
+
+        if not isinstance(states, Mapping) or not all(
+            isinstance(name, str) for pair in states.items() for name in pair
+        ):
+            raise Error("stream takes a dict from the name of each state input to that of its output")
+        self._model.remembered(("states", *states.items()), lambda _: check_states(self._model.graph, states))
+        return self._stream(states)
+
     def explain(self, feeds: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None) -> str:
         """The plan as text: stages, launches, layouts, memory, assumptions, and why each NumPy step is one.
 
@@ -95,7 +107,7 @@ class Session:
             texts.append(f"For {title}:\n" * bool(title) + plan_text(plan, sizes, reason))
         return "\n\n".join(texts)
 
-    # The next four methods are internal, and are all that the rest of the package uses besides the public ones.
+    # The next five methods are internal, and are all that the rest of the package uses besides the public ones.
 
     def _plans(self, feeds: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None) -> list[Chosen]:
         """The plans that `explain` shows, the whole graph's first."""
@@ -121,6 +133,11 @@ class Session:
         self._run(output_names, feeds, watch)
         return watch.timings
 
+    def _stream(self, states: Mapping[str, str]) -> Stream:
+        from opruntime.runtime.stream import Stream
+
+        return Stream(self, states)
+
     def _plan_ahead(
         self, output_names: Sequence[str] | None, fed_names: Sequence[str], replaced: Sequence[str] = ()
     ) -> None:
@@ -142,7 +159,7 @@ class Session:
         replaced: tuple[str, ...] = (),
     ) -> list[Any]:
         if not isinstance(feeds, (dict, Mapping)):
-            raise Error(_USAGE)
+            raise Error(USAGE)
         program = self._program(output_names, feeds, replaced)
         problem = program.problem
         arrays = [convert(name, feeds.get(name), type_) for name, type_ in zip(problem.inputs, problem.types)]
@@ -158,14 +175,20 @@ class Session:
             context.watch.reset(watching)
             pool.threads.reset(threads)
 
-    def _program(self, outputs: Sequence[str] | None, fed: Iterable[str], replaced: tuple[str, ...] = ()) -> Program:
+    def _program(
+        self,
+        outputs: Sequence[str] | None,
+        fed: Iterable[str],
+        replaced: tuple[str, ...] = (),
+        states: tuple[tuple[str, str], ...] = (),
+    ) -> Program:
         if isinstance(outputs, str):
-            raise Error(_USAGE)
+            raise Error(USAGE)
         try:
-            key = (() if outputs is None else tuple(outputs), tuple(fed), replaced)
+            key = (() if outputs is None else tuple(outputs), tuple(fed), replaced, states)
             program = self._calls.get(key)
         except TypeError:
-            raise Error(_USAGE) from None
+            raise Error(USAGE) from None
         if program is None:
             problem = self._pose(Request(*key))
             program = self._programs.get(problem) or Program(self._model, problem, self._settings)
@@ -178,12 +201,6 @@ class Session:
         outputs = request.outputs or tuple(info.name for info in self._interface.outputs)
         request = request._replace(outputs=outputs, fed=tuple(sorted(request.fed, key=repr)))
         return self._model.remembered(request, lambda _: pose(self._model.graph, request))[0]
-
-
-def watch_for(timeout: float) -> Watch:
-    if not (isinstance(timeout, numbers.Real) and timeout >= 0):
-        raise Error(f"timeout must be a number of seconds or None, not {timeout!r}")
-    return Watch(timeout)
 
 
 def _interface(graph: Graph) -> _Interface:

@@ -41,8 +41,8 @@ def fuses_an_epilogue():
     return fused == [("Product", "MatMul", "Add", "Relu")]
 
 
-def chains_attention():
-    plan = plan_of(lambda b, q, k, v: b.Softmax(q @ k) @ v, [4, 256, 32], [4, 32, 256], [4, 256, 32])
+def chains_products_by_rows():
+    plan = plan_of(lambda b, q, k, v: b.LogSoftmax(q @ k) @ v, [4, 256, 32], [4, 32, 256], [4, 256, 32])
     return arena_bytes(plan) < 4 * 256 * 256 * 4
 
 
@@ -83,7 +83,7 @@ def concatenates_in_place():
     ("holds", "module", "switch"),
     [
         (fuses_an_epilogue, optimisations, "FUSION"),
-        (chains_attention, optimisations, "CHAINS"),
+        (chains_products_by_rows, optimisations, "CHAINS"),
         (reuses_the_arena, arena, "SHARES_SLOTS"),
         (recomputes_in_the_backward_pass, optimisations, "RECOMPUTATION"),
         (packs_once, optimisations, "SETUP"),

@@ -109,13 +109,18 @@ def _axis(node: Node) -> int:
     return shapes.axis_index(node.attrs["axis"], node.operands[0].rank)
 
 
-@lowers("Concat", dtypes=ELEMENTS)
+@lowers("Concat", dtypes=ELEMENTS, takes_empty=True)
 def _concat(r: Lowering, node: Node) -> View:
     """Each input's producer writes straight into its slice."""
-    largest = max(node.operands, key=lambda value: (value.const is None, magnitude(dims.product(value.dims))))
+    largest = max(
+        node.operands, key=lambda value: (0 not in value.dims, value.const is None, magnitude(dims.product(value.dims)))
+    )
     whole = _home(r, node, r.view(largest).order)
     axis, copies = _axis(node), list[tuple[View, View]]()
-    for source, piece in zip(map(r.view, node.operands), _pieces(r, whole, node.operands, axis)):
+    for part, piece in zip(node.operands, _pieces(r, whole, node.operands, axis)):
+        if 0 in part.dims:
+            continue
+        source = r.view(part)
         # Neighbouring parts of a Split are copied as one, which lets that copy join their producer too.
         sources = _side_by_side(copies[-1][0], source, axis) if copies else None
         pieces = sources and _side_by_side(copies[-1][1], piece, axis)
@@ -153,7 +158,9 @@ def _home(r: Lowering, node: Node, order: list[int]) -> View:
     while chain[-1] not in homes:
         value = chain[-1].output
         takers = [user for user in r.users[value] if user.op is node.op and _axis(user) == _axis(node)]
-        if not takers or value in r.outputs or not optimisations.CONCAT_IN_PLACE:
+        if (resident := r.values.resident(value)) is not None:
+            homes[chain[-1]] = resident
+        elif not takers or value in r.outputs or not optimisations.CONCAT_IN_PLACE:
             homes[chain[-1]] = r.allocate(value.dtype, value.dims, order)
         else:
             chain.append(takers[0])

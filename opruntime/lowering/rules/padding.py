@@ -37,6 +37,18 @@ def _pairs(node: Node) -> list[tuple[Dim, Dim]]:
     return list(zip(amounts, amounts[node.output.rank :]))
 
 
+def zero_padded_axis(node: Node) -> int | None:
+    """The axis at whose end this Pad adds zeros, if that is all that it does."""
+    given = node.input(2)
+    fill = node.attrs.get("value") if given is None else given.const
+    if node.attrs["mode"] != "constant" or _why_not_planned(node) or (given is not None and fill is None):
+        return None
+    pairs = {axis: pair for axis, pair in enumerate(_pairs(node)) if pair != (0, 0)}
+    is_zero = not any(fill_value(fill, node.output.dtype).tobytes()) if given is None else not any(fill.tobytes())
+    grows = all(begin == 0 and dims.at_least(end, 0) for begin, end in pairs.values())
+    return next(iter(pairs)) if is_zero and grows and len(pairs) == 1 else None
+
+
 def _require_cells_to_copy(r: Lowering, axis: Padding) -> None:
     if axis.mode == "reflect":
         r.require(
@@ -75,10 +87,16 @@ def _padded(r: Lowering, node: Node, pairs: list[tuple[Dim, Dim]], fill: Any) ->
     return _remapped(r, node, "copy", maps, fill)
 
 
-@lowers("Pad", "PadImage", data_inputs=(0, 2), refuses=_why_not_planned)
+@lowers("Pad", "PadImage", data_inputs=(0, 2), refuses=_why_not_planned, takes_empty=True)
 def _pad(r: Lowering, node: Node) -> View:
+    if (resident := r.values.resident(node.output)) is not None:  # a cache's spare rows hold zeros
+        return resident
     given = node.input(2)
     fill = r.constant(fill_value(node.attrs.get("value"), node.output.dtype)) if given is None else r.view(given)
+    r.require(0 not in fill.dims, "the constant is empty")
+    if 0 in node.operands[0].dims:
+        r.require(node.attrs["mode"] == "constant", "an empty tensor")
+        return r.broadcast(fill.permute([]), node.output.dims)
     return _padded(r, node, _pairs(node), fill.permute([]) if node.attrs["mode"] == "constant" else 0)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import numbers
 import time
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -72,6 +73,12 @@ class Watch:
     def check_deadline(self) -> None:
         if self.timeout is not None and time.perf_counter() - self.started > self.timeout:
             raise Error(f"the run passed its timeout of {self.timeout:g} seconds")
+
+
+def watch_for(timeout: float) -> Watch:
+    if not (isinstance(timeout, numbers.Real) and timeout >= 0):
+        raise Error(f"timeout must be a number of seconds or None, not {timeout!r}")
+    return Watch(timeout)
 
 
 watch: ContextVar[Watch | None] = ContextVar("watch", default=None)

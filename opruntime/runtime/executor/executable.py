@@ -10,15 +10,23 @@ import numpy as np
 from opruntime.codegen.machine import Machine
 from opruntime.ir import Node
 from opruntime.kernels import mapped_files
-from opruntime.runtime.executor.context import Resources, Watch
+from opruntime.runtime.executor import cache_steps
+from opruntime.runtime.executor.context import PlanDoesNotApplyError, Resources, Watch
 from opruntime.runtime.executor.ownership import owned
 from opruntime.runtime.executor.python_steps import LinkedStep, link_numpy_step, link_sizes_step
 from opruntime.runtime.executor.sizes import Sizes, link_check
 from opruntime.runtime.plan.constants import Constants
-from opruntime.runtime.plan.steps import NativeStep, NumpyStep, Plan
+from opruntime.runtime.plan.steps import NativeStep, NumpyStep, Plan, PreserveStep, ReserveStep, SizesStep, ViewStep
 
 KernelMaker: TypeAlias = Callable[[Node, Sequence[Any]], Callable[..., Any]]
 """(node, those of its inputs that are constant, with None for the others) -> a function of all its inputs."""
+
+_LINKERS: dict[type, Callable[[Any], LinkedStep]] = {
+    SizesStep: link_sizes_step,
+    ReserveStep: cache_steps.link_reserve_step,
+    PreserveStep: cache_steps.link_preserve_step,
+    ViewStep: cache_steps.link_view_step,
+}
 
 
 class Executable:
@@ -51,20 +59,27 @@ class Executable:
                 self.kernels.append(kernel_for(step.node, [self._registers[at] for at in step.reads]))
                 linked.append(link_numpy_step(step, self.kernels[-1]))
             else:
-                linked.append(link_sizes_step(step))
+                linked.append(_LINKERS[type(step)](step))
         self._entry = plan.entry and link_check(plan.entry)
         self._steps = list(zip(linked, _last_uses(plan)))
-        written = {register for step in plan.steps for register in step.writes}
-        has_fresh_outputs = len(written.intersection(plan.outputs)) == len(plan.outputs)
-        self._is_native = has_fresh_outputs and all(isinstance(step, NativeStep) for step in plan.steps)
+        fresh = {register for step in plan.steps if isinstance(step, NativeStep) for register in step.writes}
+        given = [register for position, register in enumerate(plan.outputs) if position not in plan.in_place]
+        self._has_fresh_outputs = len(fresh.intersection(given)) == len(given)
+        self._has_caches = any(isinstance(step, ReserveStep) for step in plan.steps)
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, watch: Watch | None, for_caller: bool) -> list[Any]:
         """`sizes` receives the run's. Outputs `for_caller` share memory with nothing; others may be views."""
-        if self._is_native:
-            return self._run(inputs, sizes, watch)
-        with np.errstate(all="ignore"):
-            outputs = self._run(inputs, sizes, watch)
-        return owned(outputs, inputs) if for_caller else outputs
+        try:
+            if self.kernels:
+                with np.errstate(all="ignore"):
+                    outputs = self._run(inputs, sizes, watch)
+            else:
+                outputs = self._run(inputs, sizes, watch)
+        except PlanDoesNotApplyError:
+            if self._has_caches:  # the next plan starts from the same state
+                cache_steps.journal.get().roll_back()
+            raise
+        return owned(outputs, inputs, self.plan.in_place) if for_caller and not self._has_fresh_outputs else outputs
 
     def _run(self, inputs: Sequence[Any], sizes: Sizes, watch: Watch | None) -> list[Any]:
         for file in self._files:

@@ -1,6 +1,6 @@
 """Making sure that callers own what a run gives back. NumPy kernels are free to return views of their inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,11 @@ import numpy as np
 from opruntime.kernels import memory
 
 
-def owned(outputs: Sequence[Any], feeds: Sequence[Any]) -> list[Any]:
-    """The outputs as row-major arrays that share memory with no feed, constant or other output."""
+def owned(outputs: Sequence[Any], feeds: Sequence[Any], exempt: Collection[int] = ()) -> list[Any]:
+    """The outputs as row-major arrays that share memory with no feed, constant or other output.
+
+    Those at the `exempt` positions stay as they are.
+    """
     taken: set[int] = set()
 
     def note(data: Any) -> None:
@@ -32,8 +35,8 @@ def owned(outputs: Sequence[Any], feeds: Sequence[Any]) -> list[Any]:
         copy[...] = data
         return copy
 
-    note(list(feeds))
-    return [own(output) for output in outputs]
+    note([*feeds, *(outputs[position] for position in exempt)])
+    return [output if position in exempt else own(output) for position, output in enumerate(outputs)]
 
 
 def _owner(array: Any) -> object:

@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from opruntime.codegen.structs import Struct
 from opruntime.ir import Node
 from opruntime.ir.assumptions import Guard
@@ -80,7 +78,41 @@ class NativeStep(NamedTuple):
     """The position of each output that may overwrite an input, and that input's."""
 
 
-Step: TypeAlias = NumpyStep | SizesStep | NativeStep
+class ReserveStep(NamedTuple):
+    """Finds buffers for some of a stream's caches, with room for `length` rows, and binds their common `capacity`."""
+
+    reads: tuple[int, ...]
+    """The state inputs."""
+    writes: tuple[int, ...]
+    axis: int
+    length: Dim
+    capacity: Dim
+
+
+class PreserveStep(NamedTuple):
+    """Saves the rows of some caches that a later step overwrites: `rows` of the `length`, from each start."""
+
+    reads: tuple[int, ...]
+    """The starts, then the buffers."""
+    axis: int
+    rows: Dim
+    length: Dim
+    kept: Dim
+    """How many rows belong to the state."""
+    is_circular: bool
+    writes: tuple[()] = ()
+
+
+class ViewStep(NamedTuple):
+    """The first `length` rows of some caches' buffers."""
+
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    axis: int
+    length: Dim
+
+
+Step: TypeAlias = NumpyStep | SizesStep | NativeStep | ReserveStep | PreserveStep | ViewStep
 
 
 class Plan(NamedTuple):
@@ -95,6 +127,8 @@ class Plan(NamedTuple):
     """The recipes of the packed constants, in an order that can run."""
     entry: ShapeCheck | None = None
     """A reference plan has none, since it assumes nothing."""
+    in_place: tuple[int, ...] = ()
+    """The positions of the outputs that are a stream's state, in the memory that it had."""
 
     @property
     def launches(self) -> Iterator[Launch]:
@@ -113,8 +147,3 @@ class Plan(NamedTuple):
         from opruntime.runtime.plan.text import plan_text
 
         return plan_text(self, {})
-
-
-def dtypes_of(node: Node) -> list[np.dtype | None]:
-    """Those of its outputs, with None for one that is no tensor."""
-    return [getattr(value.type, "dtype", None) for value in node.outputs]

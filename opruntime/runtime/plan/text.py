@@ -26,10 +26,13 @@ def plan_text(plan: Plan, sizes: Mapping[Atom, int], reason: str = "") -> str:
     values = {symbol: sizes.get(symbol, guess(axis)) for symbol, axis in axes.items()}
     if listed := [f"{symbol} = {value}" + " (made up)" * (symbol not in sizes) for symbol, value in values.items()]:
         lines.append(f"Sizes: {', '.join(listed)}")
+    values |= sizes
     if assumptions := [text for check in plan.checks for text in _assumptions(plan, check)]:
-        lines.append(f"Assumptions: {'; '.join(assumptions)}")
+        lines += ["Assumptions:", *(f"  {text}" for text in assumptions)]
     elif plan.entry is not None:
         lines.append("Assumptions: none")
+    if plan.in_place:
+        lines.append(f"State: {_count(len(plan.in_place), 'output')} updated in place")
     lines.append(f"Memory: {_memory(plan, values)}")
     for number, stage in enumerate(stages, 1):
         if isinstance(stage, NativeStep):
@@ -81,7 +84,18 @@ def _assumptions(plan: Plan, check: ShapeCheck) -> Iterator[str]:
     if check is plan.entry:
         empty = [repr(plan.input_names[at - 1]) for at, shape in zip(check.registers, check.shapes) if 0 in shape]
         yield from [f"empty: {', '.join(empty)}"] * bool(empty)
-    yield from map(_guard, check.guards)
+    if positive := {guard.size + 1 for guard in check.guards if not guard.exact and dims.as_symbol(guard.size + 1)}:
+        yield f"not zero: {', '.join(sorted(map(str, positive)))}"
+    least = {symbol: 1 for size in positive for symbol in dims.symbols(size)}
+    yield from dict.fromkeys(_guard(guard) for guard in check.guards if not _follows(guard, least))
+
+
+def _follows(guard: Guard, least: Mapping[Atom, int]) -> bool:
+    """Whether it only grows with its symbols, and holds where they are least."""
+    terms = [(atoms, factor) for atoms, factor in guard.size.terms.items() if atoms]
+    if guard.exact or any(factor < 0 or any(atom.function for atom in atoms) for atoms, factor in terms):
+        return False
+    return dims.evaluate(guard.size, collections.defaultdict(int, least)) >= 0
 
 
 def _guard(guard: Guard) -> str:
@@ -110,7 +124,7 @@ def _arena_bytes(step: NativeStep, values: Mapping[Atom, int]) -> int:
 def _evaluated(sizes: Iterable[Dim], values: Mapping[Atom, int]) -> list[int]:
     try:
         return [0, *dims.evaluate_all(sizes, values)]
-    except ZeroDivisionError:  # made-up sizes need not suit the model
+    except (ZeroDivisionError, KeyError):  # made-up sizes need not suit the model
         return [0]
 
 

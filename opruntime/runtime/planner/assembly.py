@@ -6,11 +6,22 @@ from collections.abc import Iterable, Sequence
 from opruntime.errors import Error
 from opruntime.ir import Value, dims
 from opruntime.ir.assumptions import Assumptions, Guard
-from opruntime.ir.dims import Atom, symbols_in
+from opruntime.ir.dims import Atom, Dim, symbols_in
 from opruntime.lowering.region import Region
 from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.launches import Tensor
-from opruntime.runtime.plan.steps import NumpyStep, Plan, ShapeCheck, SizesStep, Step
+from opruntime.runtime.plan.steps import (
+    NOTHING,
+    NumpyStep,
+    Plan,
+    PreserveStep,
+    ReserveStep,
+    ShapeCheck,
+    SizesStep,
+    Step,
+    ViewStep,
+)
+from opruntime.runtime.planner.caches import Caches
 from opruntime.runtime.planner.partition import OnNumpy
 from opruntime.runtime.planner.regions import Regions
 from opruntime.runtime.planner.registers import Registers
@@ -23,8 +34,8 @@ _ENTRY = -1
 class Assembler:
     """Adds steps in the order in which they run, keeping track of the symbols that a run has bound by then."""
 
-    def __init__(self, graph: Simplified, assumptions: Assumptions, constants: Constants) -> None:
-        self._graph, self._assumptions = graph, assumptions
+    def __init__(self, graph: Simplified, caches: Caches, assumptions: Assumptions, constants: Constants) -> None:
+        self._graph, self._caches, self._assumptions = graph, caches, assumptions
         self._registers = Registers(graph.inputs, constants)
         self._regions = Regions(self._registers, assumptions.estimate)
         self._steps: list[Step] = []
@@ -39,25 +50,28 @@ class Assembler:
         if any(isinstance(part, OnNumpy) for part in parts):
             self._decided_by_sizes = decided_by_sizes(graph.nodes)
         entry = self._check(graph.inputs, _ENTRY)
+        self._reserve()
         for part in parts:
             if isinstance(part, Region):
                 # Once an input is overwritten, the run cannot start again.
                 self._add_region(part, replacements if part is parts[-1] else ())
             elif not all(map(follows_sizes, part.node.outputs)):
                 self._add_node(part)
-        self._add_shape_vectors(graph.outputs)
+        self._add_on_demand(graph.outputs)
         guards = self._place_guards()
         entry = entry._replace(guards=tuple(guards.pop(_ENTRY, ())))
         for position, placed in guards.items():
             step = self._steps[position]
-            assert isinstance(step, NumpyStep) and step.check is not None
+            if not isinstance(step, NumpyStep) or step.check is None:
+                raise Error("it would assume something of a cache's capacity")
             self._steps[position] = NumpyStep(**{**vars(step), "check": step.check._replace(guards=tuple(placed))})
         return self._registers.plan(self._steps, graph.outputs, self._regions.setup, entry)
 
     def _add_region(self, region: Region, replacements: Sequence[tuple[Value, Value]]) -> None:
         if not region.launches:
             return
-        self._add_shape_vectors(region.inputs)
+        self._add_on_demand(region.inputs)
+        self._preserve(region)
         registers = self._registers
         if replacements:  # an earlier step or the caller may still see the input
             seen = {at for step in self._steps for at in step.reads} | {registers[y] for y in self._graph.outputs}
@@ -68,7 +82,7 @@ class Assembler:
 
     def _add_node(self, part: OnNumpy) -> None:
         node = part.node
-        self._add_shape_vectors(node.operands)
+        self._add_on_demand(node.operands)
         check = self._check(node.outputs, len(self._steps))
         self._require_known(symbols_in(size for shape in check.shapes for size in shape))
         self._computed.update(node.outputs)
@@ -81,14 +95,46 @@ class Assembler:
             )
         )
 
-    def _add_shape_vectors(self, values: Iterable[Value]) -> None:
-        """Those among the values are worked out from the sizes, when something first reads them."""
+    def _add_on_demand(self, values: Iterable[Value]) -> None:
+        """Shape vectors are worked out from the sizes, and caches cut from their buffers, when first read."""
+        views: dict[tuple[int, Dim], list[Value]] = collections.defaultdict(list)
         for value in values:
+            if value in self._caches.residents and value.producer is not None and value not in self._computed:
+                self._computed.add(value)
+                axis = self._caches.axis_of(value)
+                views[axis, value.dims[axis]].append(value)
             if follows_sizes(value) and value not in self._computed:
                 self._computed.add(value)
                 self._require_known(symbols_in(value.items or ()))
                 tensor = Tensor(value.dtype, value.dims)
                 self._steps.append(SizesStep((self._registers[value],), tensor, value.items or ()))
+        for (axis, length), group in views.items():
+            buffers = self._numbered(map(self._caches.residents.__getitem__, group))
+            self._steps.append(ViewStep(buffers, self._numbered(group), axis, length))
+
+    def _reserve(self) -> None:
+        groups = collections.defaultdict(list)
+        for cache in self._caches.found:
+            groups[cache.axis, cache.chain[-1].output.dims[cache.axis], cache.buffer.dims[cache.axis]].append(cache)
+        for (axis, length, capacity), group in groups.items():
+            self._binders.update(dict.fromkeys(dims.symbols(capacity), len(self._steps)))
+            pasts, buffers = (self._numbered(values) for values in zip(*((c.past, c.buffer) for c in group)))
+            self._steps.append(ReserveStep(pasts, buffers, axis, length, capacity))
+
+    def _preserve(self, region: Region) -> None:
+        groups = collections.defaultdict(list)
+        for cache in self._caches.found:
+            for node in cache.chain:
+                if node in self._caches.overwrites and node.output in region.views:
+                    length, kept = node.output.dims[cache.axis], cache.past.dims[cache.axis]
+                    groups[self._caches.overwrites[node], length, kept, cache.buffer.dims[0]].append(cache.buffer)
+        for ((starts, axis, rows, is_circular), length, kept, _), buffers in groups.items():
+            self._add_on_demand(filter(None, [starts]))
+            reads = (NOTHING if starts is None else self._registers[starts], *self._numbered(buffers))
+            self._steps.append(PreserveStep(reads, axis, rows, length, kept, is_circular))
+
+    def _numbered(self, values: Iterable[Value]) -> tuple[int, ...]:
+        return tuple([self._registers[value] for value in values])
 
     def _check(self, values: Sequence[Value], step: int) -> ShapeCheck:
         """Symbols that no earlier check has bound are bound by this one."""

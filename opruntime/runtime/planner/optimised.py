@@ -20,6 +20,7 @@ from opruntime.runtime.model import Model
 from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.steps import Plan
 from opruntime.runtime.planner.assembly import Assembler
+from opruntime.runtime.planner.caches import Caches
 from opruntime.runtime.planner.partition import partition
 from opruntime.runtime.planner.simplifying import simplified
 from opruntime.runtime.problem import Problem, Variant
@@ -50,13 +51,15 @@ def optimised_plan(
         if optimisations.ATTENTION:
             graph.nodes = with_attention(graph.nodes, graph.outputs)
         graph.nodes = with_rows_picked_early(graph.nodes, graph.outputs)
-        parts = partition(graph, machine, assumptions, however_small)
-        return Assembler(graph, assumptions, constants).plan(parts, _replacements(problem, graph.inputs, graph.outputs))
-
-
-def _replacements(problem: Problem, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[tuple[Value, Value]]:
-    by_name = dict(zip(problem.inputs, inputs))
-    return [(output, by_name[name]) for output, name in zip(outputs, problem.replaced)]
+        by_name = dict(zip(problem.inputs, graph.inputs))
+        presents = enumerate(graph.outputs[len(graph.outputs) - len(problem.states) :], -len(problem.states))
+        states = {at: (by_name[name], y) for name, (at, y) in zip(problem.states, presents) if name in by_name}
+        caches = Caches(graph, states.values())
+        parts = partition(graph, caches, machine, assumptions, however_small)
+        replacements = [(y, by_name[name]) for y, name in zip(graph.outputs, problem.replaced)]
+        plan = Assembler(graph, caches, assumptions, constants).plan(parts, replacements)
+        in_place = [at % len(graph.outputs) for at, (x, y) in states.items() if caches.holds(x, y)]
+        return plan._replace(in_place=tuple(in_place))
 
 
 def _input_dims(

@@ -12,6 +12,7 @@ from opruntime.ir.inference import SMALL
 from opruntime.ir.types import BOOL, INT64
 from opruntime.lowering.region import Region, lower_region
 from opruntime.lowering.registry import rule_of, why_not_generated
+from opruntime.runtime.planner.caches import Caches
 from opruntime.runtime.planner.simplifying import Simplified, check_static_sizes
 from opruntime.runtime.planner.stages import Stage, cut_into_stages, find_definers
 
@@ -28,7 +29,7 @@ class OnNumpy(NamedTuple):
 
 
 def partition(
-    graph: Simplified, machine: Machine, assumptions: Assumptions, however_small: bool
+    graph: Simplified, caches: Caches, machine: Machine, assumptions: Assumptions, however_small: bool
 ) -> list[OnNumpy | Region]:
     known = symbols_in(size for value in graph.inputs if value.has_rank for size in value.dims)
     definers = find_definers(graph.nodes, known)
@@ -40,7 +41,11 @@ def partition(
     parts: list[OnNumpy | Region] = []
     orders: dict[Value, Sequence[int]] = {}
     while nodes:
-        stages = cut_into_stages(nodes, roots, definers, lambda node: refusals[node] is None)
+        for node in [node for cache in caches.found for node in cache.chain if refusals[node] is not None]:
+            caches.leave(node)
+        # The rows that a run overwrites are saved first, so where they are must be known before the region starts.
+        earlier = {node: each.starts for node, each in caches.overwrites.items() if each.starts is not None}
+        stages = cut_into_stages(nodes, roots, definers, lambda node: refusals[node] is None, earlier)
         native = [] if however_small else [stage for stage in stages if stage.is_native]
         if small := [stage for stage in native if not _is_worth_generating(stage, outputs, assumptions)]:
             refusals.add({node: "too small to be worth generating" for stage in small for node in stage.nodes})
@@ -51,7 +56,7 @@ def partition(
             if not stage.is_native:
                 parts += [refusals[node] or OnNumpy(node, "") for node in stage.nodes]
                 continue
-            region = lower_region(stage.nodes, leaving, outputs, orders, machine, assumptions)
+            region = lower_region(stage.nodes, leaving, outputs, orders, machine, assumptions, caches.residents)
             parts.append(region)
             if region.refused:  # what is lowered stays, and the rest is cut into stages again
                 refusals.add(region.refused)

@@ -61,9 +61,16 @@ def find_definers(nodes: Sequence[Node], known: Collection[Atom]) -> dict[Atom, 
 
 
 def cut_into_stages(
-    nodes: Sequence[Node], roots: Sequence[Value], definers: Mapping[Atom, Node], can_lower: Callable[[Node], bool]
+    nodes: Sequence[Node],
+    roots: Sequence[Value],
+    definers: Mapping[Atom, Node],
+    can_lower: Callable[[Node], bool],
+    earlier: Mapping[Node, Value],
 ) -> list[Stage]:
-    """The nodes that the roots need, each in the earliest stage of its kind. Even stages are NumPy's."""
+    """The nodes that the roots need, each in the earliest stage of its kind. Even stages are NumPy's.
+
+    A node among `earlier` needs that value from a stage before its own.
+    """
     live = set(roots)
     kept: list[tuple[Node, bool, list[Value]]] = []
     for node in reversed(nodes):
@@ -83,6 +90,8 @@ def cut_into_stages(
     from_weights: set[Value] = set()
     for node, native, read in reversed(kept):
         stage = max((stage_of.get(value, 0) for value in read), default=0)
+        if node in earlier:
+            stage = max(stage, stage_of.get(earlier[node], 0) + 1)
         stage_of.update(dict.fromkeys(node.outputs, stage + (stage + native) % 2))
         if native and read and all(value.is_constant or value in from_weights for value in read):
             from_weights.update(node.outputs)
