@@ -50,10 +50,7 @@ def _row_inputs(node: Node) -> list[int] | None:
     """The inputs that have a row for each of the output's, if rows are independent and share the other inputs."""
     if len(node.outputs) > 1 or node.is_random or not node.operands:
         return None
-    if (
-        not all(x.has_rank for x in (*node.operands, node.output))
-        or min(node.output.rank, node.operands[0].rank + 1) < 2
-    ):
+    if not all(x.has_rank for x in (*node.operands, node.output)) or node.output.rank < 2:
         return None
     x, y = node.operands[0], node.output
     if node.op.name == "Reshape":
@@ -61,7 +58,11 @@ def _row_inputs(node: Node) -> list[int] | None:
     if node.op.name in _PRODUCTS:
         zero_point = node.input(2) if node.op.name == "MatMulInteger" else None
         has_one_matrix = node.op.name == "BlockQuantizedMatMul" or node.operands[1].rank == 2
-        return [0] if has_one_matrix and (zero_point is None or dims.product(zero_point.dims) == 1) else None
+        return (
+            [0]
+            if has_one_matrix and x.rank > 1 and (zero_point is None or dims.product(zero_point.dims) == 1)
+            else None
+        )
     if node.op.axes is reduction:
         axes = node.input(1)
         return [0] if axes and axes.items in ((-1,), (x.rank - 1,)) and node.attrs["keepdims"] else None

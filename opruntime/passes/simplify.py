@@ -109,7 +109,9 @@ def _bytes(value: Value) -> int | None:
 
 
 def _input_key(value: Value | None) -> Hashable:
-    """Small constants are the same if their bytes are."""
+    """Small constants are the same if their bytes are, and vectors of sizes if their entries are."""
+    if value is not None and value.producer is not None and value.contents is not None and value.const is None:
+        return value.type, value.items
     if value is None or not value.is_constant or (_bytes(value) or 0) > 8 * SMALL or value.dtype.hasobject:
         return value
     assert value.contents is not None

@@ -19,9 +19,8 @@ _MOST_KEYS = 2**31 - 2**16
 
 
 def _is_better_in_parts(node: Node) -> bool:
-    q, _, v = node.operands[:3]
-    sizes = [q.dims[3], v.dims[3] if isinstance(v.dims[3], int) else q.dims[3]]
-    fits = q.dtype == FLOAT32 and all(isinstance(size, int) and size <= _WIDEST_HEAD for size in sizes)
+    ends = node.operands[0], node.output
+    fits = all(x.dtype == FLOAT32 and x.has_rank and x.dims[3] in range(1, _WIDEST_HEAD + 1) for x in ends)
     return not (optimisations.ATTENTION and fits)
 
 
@@ -34,8 +33,7 @@ def _attend(r: Lowering, node: Node) -> View:
     q, k, v = (r.contiguous_last(r.view(value)) for value in node.operands[:3])
     bias, starts, stops, sinks = (r.view(value) if value else None for value in map(node.input, range(3, 7)))
     (batch, heads, length, _), (_, shared_heads, keys, _) = q.dims, k.dims
-    size = dims.evaluate(q.dims[3], {})
-    value_size = v.dims[3] if isinstance(v.dims[3], int) else size  # exporters leave a cache's open
+    size, value_size = dims.evaluate_all([q.dims[3], node.output.dims[3]], {})
     group = heads // shared_heads
     r.require_same([heads, *k.dims], [group * shared_heads, batch, shared_heads, keys, size])
     r.require_same(v.dims, [batch, shared_heads, keys, value_size])
@@ -82,4 +80,4 @@ def _attend(r: Lowering, node: Node) -> View:
         schedule = FewQueriesSchedule(**sizes, merges=False)
         r.launch(Launch(FewQueries(**form).shared(), arguments, schedule, flops), [partials, y])
         r.launch(Launch(MergeParts(**form).shared(), arguments, FewQueriesSchedule(**sizes, merges=True)), [y])
-    return y.restride(node.output.dims, y.strides)
+    return y

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opruntime.ir import Attribute, Builder, Dim, Parameter, Schema, TensorType, Value, register, shapes
+from opruntime.ir import Attribute, Builder, Dim, Parameter, Schema, TensorType, Value, proofs, register, shapes
 from opruntime.ir.schema import FLOATS, INDICES
 from opruntime.kernels.attention import attend
 from opruntime.ops.attention.heads import apply_scale, check_groups, check_rank, repeat_heads
@@ -114,7 +114,9 @@ def _infer(
         check_broadcasts(limit.dims, (q.dims[0], q.dims[2]), "a table of key ranges")
     if sinks is not None:
         shapes.same_shape(sinks.dims, q.dims[1:2], "the shape of the sinks and the number of heads")
-    return TensorType(q.dtype, (*q.dims[:3], v.dims[3]))
+    # Exporters leave a cache's head size open, and a plan gains by taking it for the queries'.
+    is_alike = not isinstance(v.dims[3], int) and proofs.equal(v.dims[3], q.dims[3])
+    return TensorType(q.dtype, (*q.dims[:3], q.dims[3] if is_alike else v.dims[3]))
 
 
 def _kernel(q: np.ndarray, k: np.ndarray, v: np.ndarray, *others: np.ndarray | None, **attributes: Any) -> np.ndarray:
