@@ -53,7 +53,7 @@ def test_a_refused_node_ends_only_what_depends_on_it():
         (lambda b, x: b.Exp(x), np.ones(3), "no generated kernel for float64"),
         (lambda b, x: b.Relu(x), floats(*[1] * 13), "a tensor of more than 12 axes"),
         (lambda b, x: b.Relu(x), floats(0, 3), "an empty tensor"),
-        (lambda b, x: b.Cast(x, to=np.float16), np.ones(3), "a cast from float64 to float16"),
+        (lambda b, x: b.Cast(x, to=np.float16), np.ones(3), "a cast from float64 to 16 bits"),
     ],
 )
 def test_a_refusal_says_why(function, x, why):
