@@ -1,6 +1,7 @@
 """Generated 8-bit products give the NumPy tier's results, bit for bit."""
 
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import opruntime
 from opruntime.codegen import compiler, machine
 from opruntime.codegen.kinds import integer_tile
 from opruntime.codegen.machine import Machine
+from opruntime.lowering.rules import integer_products
 from tests.support import assert_close, make_graph, normal, run_graph
 
 U8, I8 = np.uint8, np.int8
@@ -81,13 +83,35 @@ def test_extreme_codes_never_saturate(generated, monkeypatch, instruction):
     if instruction == "vpmaddwd" and not machine.current().is_x86:
         pytest.skip("an x86 instruction")
     if instruction:
-        monkeypatch.setattr(integer_tile, "_instruction", lambda _: instruction)
+        monkeypatch.setattr(integer_tile, "dot_instruction", lambda _: instruction)
     integer_tile.choose_integer_tile.cache_clear()
     depth, right = 9000, np.array([-128, 127], I8)
     graph, feeds = make_graph(lambda b, x: b.MatMulInteger(x, np.tile(right, (depth, 1))), np.full((3, depth), 255, U8))
     (sums,) = opruntime.Session(graph).run(None, feeds)
     integer_tile.choose_integer_tile.cache_clear()
     assert sums.tolist() == [[-128 * 255 * depth, 127 * 255 * depth]] * 3
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "low", "high"),
+    [(U8, I8, -64, 64), (I8, U8, 0, 127), (U8, U8, 64, 192), (U8, I8, -128, 0), (U8, I8, -64, 65), (U8, U8, 0, 129)],
+)
+def test_weights_of_a_reduced_range_go_four_to_a_word(generated, monkeypatch, left, right, low, high):
+    if not machine.current().is_x86:
+        pytest.skip("an x86 instruction")
+    monkeypatch.setattr(integer_tile, "dot_instruction", lambda _: "vpmaddwd")
+    monkeypatch.setattr(integer_products, "choose_integer_tile", integer_tile.choose_integer_tile.__wrapped__)
+    monkeypatch.setattr(integer_products, "pack", pack := mock.Mock(wraps=integer_products.pack))
+    x = np.where(normal(2, 7, 5, 7) > -1, np.iinfo(left).max, codes(left, 2, 7, 5, 7))
+    w = np.where(normal(9, 1, 1, 1) > 0, high, low).astype(right) + np.zeros((9, 7, 3, 3), right)
+    w[0] = np.clip(codes(right, 7, 3, 3), low, high)
+
+    def products(b, x):
+        zeros = codes(left), codes(right, 9)
+        return b.ConvInteger(x, w, *zeros, pads=[1] * 4), b.MatMulInteger(x, w[..., 0, 0].T, *zeros)
+
+    steps_of(products, x)
+    assert {call.args[3].products_per_element for call in pack.call_args_list} == {4 if high - low <= 128 else 2}
 
 
 @pytest.mark.parametrize(

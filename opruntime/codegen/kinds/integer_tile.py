@@ -15,12 +15,15 @@ from opruntime.codegen.schedules import (
 
 I8, I16 = np.dtype(np.int8), np.dtype(np.int16)
 
-Instruction = Literal["vpdpbusd", "sdot", "vpmaddwd", "portable"]
+Instruction = Literal["vpdpbusd", "sdot", "vpmaddubsw", "vpmaddwd", "portable"]
 
-# x86's older byte product, vpmaddubsw, saturates. So without VNNI the bytes are widened, and go in pairs.
+# x86's older byte product, vpmaddubsw, saturates at 16 bits, unless `b` is this small, as quantisers' `reduce_range`
+# makes it. Otherwise, without VNNI the bytes are widened, and go in pairs.
+REDUCED_RANGE = 64
 _OPERAND_DTYPES: dict[Instruction, tuple[np.dtype, np.dtype]] = {
     "vpdpbusd": (U8, I8),
     "sdot": (I8, I8),
+    "vpmaddubsw": (U8, I8),
     "vpmaddwd": (I16, I16),
     "portable": (I16, I16),
 }
@@ -37,19 +40,28 @@ class IntegerTile(Tile):
         return _OPERAND_DTYPES[self.instruction]
 
     @property
+    def needs_reduced_range(self) -> bool:
+        return self.instruction == "vpmaddubsw"
+
+    @property
     def products_per_element(self) -> int:
         return I32.itemsize // self.operand_dtypes[0].itemsize
 
     def multiply_add(self, a: Expr, b: Expr, total: Expr) -> Expr:
         k, bits = a.k, self.lanes * 32
+        pairs = "x86.avx512.pmaddw.d.512" if bits == 512 else "x86.avx2.pmadd.wd"
         match self.instruction:
             case "vpdpbusd":
                 return k.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total, total, a, b)
             case "sdot":
                 return k.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total, total, a.reinterpret(I8), b.reinterpret(I8))
+            case "vpmaddubsw":
+                name = "x86.avx512.pmaddubs.w.512" if bits == 512 else "x86.avx2.pmadd.ub.sw"
+                ones = k.constant(1, I16, 2 * self.lanes)
+                halves = k.intrinsic(name, ones, a.reinterpret(I8), b.reinterpret(I8))
+                return total + k.intrinsic(pairs, total, halves, ones)
             case "vpmaddwd":
-                name = "x86.avx512.pmaddw.d.512" if bits == 512 else "x86.avx2.pmadd.wd"
-                return total + k.intrinsic(name, total, a.reinterpret(I16), b.reinterpret(I16))
+                return total + k.intrinsic(pairs, total, a.reinterpret(I16), b.reinterpret(I16))
         return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
 
@@ -72,10 +84,12 @@ def dot_instruction(machine: Machine) -> Instruction:
 
 
 @functools.cache
-def choose_integer_tile(machine: Machine, columns: int) -> IntegerTile:
+def choose_integer_tile(machine: Machine, columns: int, reduced_range: bool = False) -> IntegerTile:
+    """`reduced_range` promises that no value of `b`, as an int8, is larger in size than `REDUCED_RANGE`."""
     instruction, lanes = dot_instruction(machine), machine.lanes(I32)
+    instruction = "vpmaddubsw" if reduced_range and instruction == "vpmaddwd" else instruction
     shape = choose_tile(machine, I32, columns)
     # A pair's product waits in a register of its own before it is added. A narrower tile leaves one free.
-    if _OPERAND_DTYPES[instruction][0] == I16 and (shape.rows + 1) * shape.vectors + 2 > machine.registers:
+    if instruction not in ("vpdpbusd", "sdot") and (shape.rows + 1) * shape.vectors + 2 > machine.registers:
         shape = choose_tile(machine, I32, 2 * lanes)
     return IntegerTile(I32, shape.rows, shape.vectors, lanes, instruction)

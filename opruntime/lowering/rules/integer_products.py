@@ -11,7 +11,7 @@ import numpy as np
 
 from opruntime.codegen.kinds.integer_tile import I8, IntegerTile, choose_integer_tile
 from opruntime.codegen.language import F32, I32, U8
-from opruntime.ir import Node, dims
+from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
 from opruntime.lowering.context import Lowering, per_region
@@ -31,9 +31,18 @@ _DTYPES = (U8, I8, I32)
 _EXACT_TAPS = 2**24 // 255**2  # up to here, float32 holds every partial sum of a depthwise window
 
 
-def _zero_point(r: Lowering, node: Node, side: int, dtype: np.dtype) -> View:
-    """An operand's zero point in int32, once its values are of this dtype."""
-    zero, shift = node.input(side + 2), words.shift(node.operands[side].dtype, dtype)
+def _tile_and_zero_points(r: Lowering, node: Node, columns: Dim) -> tuple[IntegerTile, int, View, View]:
+    """The tile, what is added to the right operand's values for it, and the zero points to match."""
+    left, right = node.operands[:2]
+    tile = choose_integer_tile(r.machine, r.estimate(columns), reduced_range=True)
+    if tile.needs_reduced_range and words.reducing_shift(r, right) is None:
+        tile = choose_integer_tile(r.machine, r.estimate(columns))
+    shifts = words.shift(left.dtype, tile.operand_dtypes[0]), words.right_shift(r, right, tile)
+    return tile, shifts[1], _zero_point(r, node.input(2), shifts[0]), _zero_point(r, node.input(3), shifts[1])
+
+
+def _zero_point(r: Lowering, zero: Value | None, shift: int = 0) -> View:
+    """An operand's zero point in int32, once its values are moved by `shift`."""
     if zero is None:
         return r.constant(np.array(shift, I32))
     if zero.const is not None:
@@ -94,7 +103,7 @@ def _centred_product(
         ones = r.broadcast(ones.split(0, ones.size, 1), [*b.dims[:-1], 1])
         count = scalar(dims.product(depth), I32)
         centred = corrected(source, a_zero.slice(target.rank - 1, 0, 1), count)
-        product(ones, choose_integer_tile(r.machine, 1), sums, centred)
+        product(ones, choose_integer_tile(r.machine, 1, tile.needs_reduced_range), sums, centred)
         expression = corrected(expression, b_zero, load(r.broadcast(sums, target.dims)))
     product(b, tile, target, expression)
 
@@ -104,8 +113,7 @@ def _matmul_integer(r: Lowering, node: Node) -> View:
     left, right = node.operands[:2]
     depth_axis = max(right.rank - 2, 0)
     r.require(r.assumptions.equal(left.dims[-1], right.dims[depth_axis]), MISFIT)
-    tile = choose_integer_tile(r.machine, r.estimate(right.dims[-1]) if right.rank > 1 else 1)
-    a_zero, b_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.operand_dtypes))
+    tile, shift, a_zero, b_zero = _tile_and_zero_points(r, node, right.dims[-1] if right.rank > 1 else 1)
     if left.rank == 1:
         a_zero = _one_number(r, a_zero)
     else:
@@ -113,7 +121,7 @@ def _matmul_integer(r: Lowering, node: Node) -> View:
         a_zero = r.broadcast(a_zero, [*left.dims[:-1], 1])
     b_zero = _one_number(r, b_zero) if right.rank == 1 else r.broadcast(b_zero, [*right.dims[:-2], 1, right.dims[-1]])
     a = words.left_words(r, r.view(left), tile.operand_dtypes[0])
-    a, b, batch_rank = as_matrices(r, a, words.right_words(r, right, depth_axis, tile.operand_dtypes[1]))
+    a, b, batch_rank = as_matrices(r, a, words.right_words(r, right, depth_axis, tile.operand_dtypes[1], shift))
 
     def product(b: View, tile: IntegerTile, target: View, expression: Expression) -> None:
         multiply(r, a, pack(r, b, batch_rank, tile), target, expression=expression)
@@ -131,9 +139,8 @@ def _conv_integer(r: Lowering, node: Node) -> View | Pending:
     r.require_same([*shape, groups * inputs], [*node.output.dims, x.dims[1]])
     if inputs == 1 and filters == groups != 1 and dims.at_least(_EXACT_TAPS, dims.product(taps)):
         return _depthwise(r, node, windows)
-    tile = choose_integer_tile(r.machine, r.estimate(filters // groups))
-    weights = grouped_weights(r, words.right_words(r, w, 1, tile.operand_dtypes[1]), groups)
-    x_zero, w_zero = (_zero_point(r, node, side, dtype) for side, dtype in enumerate(tile.operand_dtypes))
+    tile, shift, x_zero, w_zero = _tile_and_zero_points(r, node, filters // groups)
+    weights = grouped_weights(r, words.right_words(r, w, 1, tile.operand_dtypes[1], shift), groups)
     x_zero = _one_number(r, x_zero)
     w_zero = reshape(r, r.broadcast(w_zero, [filters]), (groups, *[1] * (x.rank - 1), filters // groups))
     pixels = words.left_words(r, image(r, node, x).split(x.rank - 1, groups, inputs), tile.operand_dtypes[0])
@@ -159,7 +166,7 @@ def _depthwise(r: Lowering, node: Node, windows: Sequence[Window]) -> Pending:
         return r.compute(Pending(expression, quantised.dims))
 
     x, w = node.operands[:2]
-    x_zero, w_zero = (_zero_point(r, node, side, I32) for side in range(2))
+    x_zero, w_zero = (_zero_point(r, node.input(position)) for position in (2, 3))
     weights = centred(r.view(w).move_axis(0, -1), w_zero).move_axis(-1, 0)
     pixels = centred(image(r, node, x), _one_number(r, x_zero))
     sums = r.allocate(F32, [x.dims[0], *node.output.dims[2:], w.dims[0]])
