@@ -113,7 +113,7 @@ def test_explain_shows_launches_memory_assumptions_and_reasons():
     graph, feeds = make_graph(with_a_numpy_step, rows(300), dynamic=True)
     session = opruntime.Session(graph)
     text = session.explain(feeds)
-    for part in ("n300 = 300", "n300 >= 1", "Product: MatMul 'hidden'", "row-major", "packed once", "arena"):
+    for part in ("n300 = 300", "not zero: n300", "Product: MatMul 'hidden'", "row-major", "packed once", "arena"):
         assert part in text
     assert "Det 'volume': no generated kernel" in text
     assert "(made up)" in session.explain() and "(made up)" not in text
