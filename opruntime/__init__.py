@@ -42,7 +42,7 @@ _HOMES = {
     "to_order": "opruntime.passes.order",
     "vmap": "opruntime.autodiff",
 }
-_SUBMODULES = ("backend", "caffe2")
+_SUBMODULES = ("backend", "caffe2", "onnxruntime")
 
 __all__ = [
     "SGD",
