@@ -59,8 +59,10 @@ def rounds(activity: str, count: int) -> Iterator[int]:
     from rich.console import Console
     from rich.progress import track
 
-    console, hidden = Console(stderr=True), not sys.stderr.isatty()
-    yield from track(range(count), activity, console=console, transient=True, auto_refresh=False, disable=hidden)
+    if sys.stderr.isatty():
+        yield from track(range(count), activity, console=Console(stderr=True), transient=True, auto_refresh=False)
+    else:  # older releases of rich end even a hidden bar with a blank line
+        yield from range(count)
 
 
 def quantity(number: float, unit: str) -> str:

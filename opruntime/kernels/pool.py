@@ -90,15 +90,17 @@ def parallel_for(count: int, body: Callable[[slice], object], cost: int, chunk: 
 class _SharedJob:
     def __init__(self, body: Callable[[slice], object], parts: list[slice]) -> None:
         self._bodies, self._count = [body], len(parts)
-        self._parts = iter(parts)
+        self._parts, self._has_failed = iter(parts), False
         self._finished: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
     def work(self) -> None:
         for part in self._parts:
             try:
-                self._bodies[0](part)
+                if not self._has_failed:
+                    self._bodies[0](part)
                 self._finished.put(None)
             except BaseException as error:  # raised again by `wait`, once nobody writes to the arrays any more
+                self._has_failed = True  # so that Ctrl-C does not wait for the other parts
                 self._finished.put(error)
 
     def wait(self) -> None:

@@ -1,6 +1,7 @@
 """Small ONNX models for the tests, and ONNX's own node cases."""
 
 import functools
+import importlib
 import warnings
 from pathlib import Path
 
@@ -50,7 +51,10 @@ def floats(*values):
 @functools.cache
 def node_cases():
     with warnings.catch_warnings(action="ignore"):  # generating them overflows on purpose
-        return {case.name: case for case in load_model_tests(kind="node")}
+        cases = load_model_tests(kind="node")
+        if cases[0].model is None:  # an older onnx package lists folders, and makes the cases only when asked
+            cases = importlib.import_module("onnx.backend.test.case.node").collect_testcases(None)
+        return {case.name: case for case in cases}
 
 
 def case_feeds(case):

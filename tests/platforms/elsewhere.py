@@ -1,8 +1,31 @@
 """A pytest plugin for runs under an emulator, or with an older onnx package. It skips what cannot be tried there."""
 
 import errno
+import re
 
+import onnx
 import pytest
+
+from opruntime.ir import onnx_defs
+
+_NEED_NEW_RELEASES = {
+    "test_nothing_heavy_is_imported",  # an old typer imports rich
+    "test_every_operator_has_a_checked_gradient_or_a_reason",
+    "test_the_catalogue_matches_the_registry",
+    "test_the_index_matches_the_registry",
+}
+_LATE_OPERATORS = (
+    "BitCast|CausalConvWithState|DequantizePacked|FlexAttention|GeGLU|GroupedMatMul|LinearAttention|LogCumSumExp|Pack|"
+    "SwiGLU|Unpack"
+)
+_LATE_TYPES = "BitShift|Celu|Compress|Einsum|OneHot|Optional|Range|ReverseSequence|Unique"
+_ABSENT = re.compile(
+    rf"(no operator|not supported:) .*'(\S+\.)?({_LATE_OPERATORS})'"
+    rf"|({_LATE_TYPES}).* cannot be \S+"
+    r"|opset must be from \d+ to \d+, not 2\d|uses opset 2\d"
+    r"|float6_\w+.* is not an element type"
+    r"|is_onesided and inverse attributes cannot be enabled"
+)
 
 
 def pytest_addoption(parser):
@@ -19,10 +42,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item):
+    is_old = onnx.defs.onnx_opset_version() < onnx_defs.DIALECT[""]
+    if is_old and item.originalname in _NEED_NEW_RELEASES:
+        pytest.skip("it holds for new releases of the dependencies")
     try:
         return (yield)
-    except OSError as error:
-        if error.errno == errno.ENOEXEC:
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOEXEC:
             pytest.skip("a program under qemu cannot start another")
+        if is_old and (absent := _ABSENT.search(str(error))):
+            pytest.skip(f"onnx {onnx.__version__}: {absent[0]}")
         raise

@@ -37,8 +37,15 @@ arm() {
         touch "$home/ready"
     fi
     install_packages aarch64-manylinux_2_28
+    # qemu looks for each file under this root first. The real /proc/cpuinfo describes an x86, and crashes ONNX Runtime.
+    root="$home/python/aarch64-conda-linux-gnu/sysroot"
+    mkdir -p "$root/proc"
+    for cpu in $(seq 0 $(($(nproc --all) - 1))); do
+        printf 'processor\t: %s\nFeatures\t: fp asimd crc32 atomics fphp asimdhp asimdrdm asimddp\n' "$cpu"
+        printf 'CPU %b\n' 'implementer\t: 0x41' 'architecture: 8' 'variant\t: 0x3' 'part\t: 0xd0c' 'revision\t: 1\n'
+    done >"$root/proc/cpuinfo"
     PYTHONPATH="$project:$home/packages" OPRUNTIME_CACHE_DIR="$home/cache" \
-        "$home/system/usr/bin/qemu-aarch64-static" -cpu neoverse-n1 -L "$home/python/aarch64-conda-linux-gnu/sysroot" \
+        "$home/system/usr/bin/qemu-aarch64-static" -cpu neoverse-n1 -L "$root" \
         "$home/python/bin/python3.11" -m pytest "$@"
 }
 

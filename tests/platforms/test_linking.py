@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -140,3 +141,11 @@ def test_sources_and_assembly_are_dumped_even_for_cached_kernels(tmp_path, monke
     assert "Scale(cases=1)" in source.read_text()
     assert "fmul <4 x float>" in source.read_text()
     assert "mul" in assembly.read_text()
+
+
+def test_threads_that_compile_at_once_make_the_same_code():
+    host = machine.current()
+    sources = [CopySome(dtype).function(host).source("f") for dtype in (U8, I32, F32)] * 8
+    with ThreadPoolExecutor(8) as threads:
+        together = list(threads.map(lambda source: compiler.compile_object(source, host), sources))
+    assert together == [compiler.compile_object(source, host) for source in sources[:3]] * 8

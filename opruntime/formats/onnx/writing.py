@@ -36,7 +36,8 @@ class WrittenNode:
 
 Downgrade: TypeAlias = Callable[[WrittenNode], None]
 _rules: dict[str, list[tuple[int, Downgrade]]] = {}
-_ALWAYS_WRITTEN = {("MeanVarianceNormalization", "axes")}  # ONNX's checker fails to fill in this default
+# ONNX's checker fails to fill in these defaults, the second in its older releases.
+_ALWAYS_WRITTEN = {("MeanVarianceNormalization", "axes"), ("STFT", "onesided")}
 
 
 def write(node: Node, opset: int, inputs: Sequence[Value | None] | None = None) -> WrittenNode:
