@@ -157,6 +157,31 @@ def evaluate_all(sizes: Iterable[Dim], values: Mapping[Atom, int]) -> list[int]:
     return [_evaluate(size, values, atoms) if isinstance(size, Size) else size for size in sizes]
 
 
+def evaluator(sizes: Iterable[Dim]) -> Callable[[Mapping[Atom, int]], list[int]]:
+    """`evaluate_all` for these sizes as straight-line Python, which holds numbers and none of their names."""
+    places: dict[Atom, int] = {}
+    lines, given = ["def evaluate(values):"], list[Any]()
+
+    def atom_text(atom: Atom) -> str:
+        if atom not in places:
+            arguments = ", ".join(map(text, atom.arguments))
+            places[atom] = place = len(given)
+            given.append(_FUNCTIONS[atom.function] if atom.function else atom)
+            lines.append(f" a{place} = " + (f"given[{place}]({arguments})" if arguments else f"values[given[{place}]]"))
+        return f"a{places[atom]}"
+
+    def text(size: Dim) -> str:
+        terms = _terms(size).items()
+        return "+".join(
+            "*".join([f"{factor:d}"] * (factor != 1 or not m) + list(map(atom_text, m))) for m, factor in terms
+        )
+
+    result = f" return [{', '.join(map(text, sizes))}]"
+    scope: dict[str, Any] = {"given": given}
+    exec("\n".join([*lines, result]), scope)
+    return scope.pop("evaluate")
+
+
 def _evaluate(size: Size, values: Mapping[Atom, int], atoms: dict[Atom, int]) -> int:
     total = 0
     for monomial, product in size.terms.items():

@@ -1,5 +1,6 @@
 """Checking what callers feed, and bringing it into its run-time form."""
 
+import operator
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,11 +18,46 @@ SharedSize = tuple[int, int, int, int]
 """(input, axis, earlier input, its axis): two axes that are declared to have the same size."""
 
 
+class Intake:
+    """Converts the feeds of one set of inputs. Arrays that fit as they are take only a glance."""
+
+    def __init__(self, names: Sequence[str], types: Sequence[Type]) -> None:
+        self._names, self._types = names, types
+        numbers: dict[Type, int] = {}
+        self._numbers = [numbers.setdefault(type_, len(numbers)) for type_ in types]
+        self._glances = list(map(_glance, numbers))
+
+    def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
+        given = list(map(feeds.get, self._names))
+        try:  # a decoder's dozens of caches are all alike, and a loop in Python would show
+            for number, (kind, dtype, shape) in set(zip(self._numbers, map(_look, given))):
+                wanted, rank, fixed_axes, fixed = self._glances[number]
+                if kind is not np.ndarray or len(shape) != rank or dtype != wanted or fixed_axes(shape) != fixed:
+                    break
+            else:
+                return given
+        except (AttributeError, TypeError):
+            pass
+        return list(map(convert, self._names, given, self._types))
+
+
+_look = operator.attrgetter("__class__", "dtype", "shape")
+
+
+def _glance(type_: Type) -> tuple[Any, ...]:
+    """The dtype, the rank, a function that picks the fixed sizes from a shape, and what it must give."""
+    if not isinstance(type_, TensorType) or type_.dims is None or type_.dtype == STRING:
+        return None, None, None, None
+    axes = [axis for axis, size in enumerate(type_.dims) if isinstance(size, int)]
+    pick = operator.itemgetter(*axes) if axes else len
+    return type_.dtype, len(type_.dims), pick, pick(type_.dims)
+
+
 def convert(name: str, data: Any, type_: Type) -> Any:
     """The feed in its run-time form, if it is of the type."""
     if isinstance(type_, TensorType):
         # Strings are never ready as they are, because an object array may hold anything.
-        is_ready = type(data) is np.ndarray and data.dtype is type_.dtype is not STRING
+        is_ready = type(data) is np.ndarray and data.dtype == type_.dtype != STRING
         array = data if is_ready else _as_array(name, data, type_)
         if type_.dims is not None and array.shape != type_.dims and not _fits(array.shape, type_.dims):
             if type_.dims == () and array.shape == (1,):  # as ONNX Runtime allows
@@ -83,10 +119,7 @@ def _holds(dtype: np.dtype, literal: np.dtype) -> bool:
 def _fits(shape: Sequence[int], declared: Sequence[dims.Dim]) -> bool:
     if len(shape) != len(declared):
         return False
-    for actual, size in zip(shape, declared):  # noqa: SIM110 - a generator would double a small model's overhead
-        if type(size) is int and size != actual:
-            return False
-    return True
+    return all(size == actual for actual, size in zip(shape, declared) if isinstance(size, int))
 
 
 def _layout_hint(shape: Sequence[int], declared: Sequence[dims.Dim]) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -28,6 +29,7 @@ from opruntime.runtime.executor.context import BeyondKernelError, Chosen, PlanDo
 from opruntime.runtime.executor.executable import Executable
 from opruntime.runtime.executor.python_steps import bound_kernel, concrete_inputs, is_shape_like
 from opruntime.runtime.executor.sizes import Sizes
+from opruntime.runtime.feeds import Intake
 from opruntime.runtime.model import Model
 from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.steps import Plan
@@ -38,7 +40,7 @@ TINY = 8192
 _MOST_PLANS = 8  # for one variant
 _MOST_VARIANTS = 32
 _MOST_EXPANSIONS = 16
-_ORDINARY = Variant()
+_ORDINARY, _size = Variant(), operator.attrgetter("size")
 _TOO_MANY = "the feeds so far have related their sizes in too many different ways"
 
 
@@ -50,6 +52,7 @@ class Settings(NamedTuple):
 class Program:
     def __init__(self, model: Model, problem: Problem, settings: Settings, title: str = "") -> None:
         self.problem, self._model, self._settings, self._title = problem, model, settings, title
+        self.intake = Intake(problem.inputs, problem.types)
         self._reference: Executable | None = None
         self._optimised: dict[Variant, list[Executable | str]] = {}
         """The plans in the order to try them. Text stands for an attempt that failed, and says why."""
@@ -153,9 +156,10 @@ class Program:
         return _TOO_MANY
 
     def _variant(self, inputs: Sequence[Any]) -> Variant:
-        empty = [position for position in self._open if not inputs[position].size]
-        if not (empty or self._open_ranks or self.problem.switches):
+        is_full = all(map(_size, map(inputs.__getitem__, self._open)))
+        if is_full and not (self._open_ranks or self.problem.switches):
             return _ORDINARY
+        empty = [] if is_full else self._open
         return Variant(
             tuple([(position, inputs[position].ndim) for position in self._open_ranks]),
             tuple([(position, inputs[position].item()) for position in self.problem.switches]),

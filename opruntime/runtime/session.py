@@ -15,7 +15,7 @@ from opruntime.runtime import reclaiming
 from opruntime.runtime.executor import context
 from opruntime.runtime.executor.context import Chosen, Resources, Timing, Watch, watch_for
 from opruntime.runtime.executor.weights import WeightStore
-from opruntime.runtime.feeds import USAGE, check_shared_sizes, convert
+from opruntime.runtime.feeds import USAGE, check_shared_sizes
 from opruntime.runtime.model import Model
 from opruntime.runtime.problem import Problem, Request, pose, required_inputs
 from opruntime.runtime.program import Program, Settings
@@ -161,9 +161,7 @@ class Session:
         if not isinstance(feeds, (dict, Mapping)):
             raise Error(USAGE)
         program = self._program(output_names, feeds, replaced)
-        problem = program.problem
-        arrays = [convert(name, feeds.get(name), type_) for name, type_ in zip(problem.inputs, problem.types)]
-        return self._run_program(program, arrays, watch)
+        return self._run_program(program, program.intake(feeds), watch)
 
     def _run_program(self, program: Program, arrays: Sequence[Any], watch: Watch | None) -> list[Any]:
         if program.problem.shared_sizes:

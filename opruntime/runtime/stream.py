@@ -13,7 +13,7 @@ from opruntime.errors import Error
 from opruntime.ir import Graph, OptionalType, Type
 from opruntime.runtime.executor import cache_steps
 from opruntime.runtime.executor.context import Watch, watch_for
-from opruntime.runtime.feeds import USAGE, convert
+from opruntime.runtime.feeds import USAGE
 
 if TYPE_CHECKING:
     from opruntime.runtime.session import Session
@@ -27,7 +27,8 @@ class Stream:
 
     def __init__(self, session: Session, states: Mapping[str, str]) -> None:
         self._session, self._states = session, dict(states)
-        self._held: tuple[dict[str, Any], dict[int, Any]] = {}, {}
+        self._pairs = tuple(self._states.items())
+        self._held: tuple[dict[str, Any], cache_steps.Buffers | None] = {}, None
         """The state by input name, and the buffers under it. They change together."""
         self._lock = threading.RLock()
 
@@ -59,11 +60,12 @@ class Stream:
         session, states = self._session, self._states
         with self._lock:
             state, buffers = before = self._held
-            program = session._program(output_names, {**feeds, **state}, states=tuple(states.items()))
-            names, arrays = program.problem.inputs, []
-            for name, type_ in zip(names, program.problem.types):
-                array = convert(name, feeds[name] if name in feeds else state.get(name), type_)
-                arrays.append(_copied(array) if name in feeds and name in states and not lent else array)
+            given = {**state, **feeds}
+            program = session._program(output_names, given, states=self._pairs)
+            arrays = program.intake(given)
+            for name in () if lent else states.keys() & feeds.keys():
+                position = program.problem.inputs.index(name)
+                arrays[position] = _copied(arrays[position])
             journal = cache_steps.Journal(buffers)
             token = cache_steps.journal.set(journal)
             try:
@@ -99,5 +101,5 @@ def _copied(data: Any) -> Any:
 
 def _with_state(session: Session, states: Mapping[str, str], state: dict[str, Any]) -> Stream:
     stream = Stream(session, states)
-    stream._held = state, {}
+    stream._held = state, None
     return stream

@@ -63,3 +63,18 @@ def test_equal_sizes_have_one_form(size, normal_form):
 def test_users_see_numbers_names_and_formulas():
     assert [dims.public(size) for size in (3, N, 2 * N - 1, N + dims.unknown())] == [3, "n", "2*n - 1", None]
     assert dims.unknown() != dims.unknown()
+
+
+def test_compiled_sizes_equal_evaluated_ones_whatever_their_names():
+    a, b = dims.named("a); raise SystemExit #"), dims.unknown()
+    sizes = [
+        7,
+        -a,
+        a * a * b - 3,
+        (a + 1) // b,
+        dims.minimum(a - b, 2) * dims.maximum(a, b),
+        dims.either_unless_one(a, b),
+    ]
+    for pair in ((5, 3), (1, 8)):
+        values = dict(zip((dims.as_symbol(a), dims.as_symbol(b)), pair))
+        assert dims.evaluator(sizes)(values) == dims.evaluate_all(sizes, values)

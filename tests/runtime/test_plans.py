@@ -187,7 +187,7 @@ def test_a_long_region_returns_to_python_between_kernels(monkeypatch):
     monkeypatch.setattr(native_steps.Native, "run", lambda *given: calls.append(1) or run(*given))
     expected = sessions[0].run(None, feeds)
     assert len(calls) == 1
-    monkeypatch.setattr(native_steps, "SLICE_CYCLES", 100)
+    monkeypatch.setattr(native_steps, "SLICE_FLOPS", 100)
     assert_close(sessions[1].run(None, feeds), expected, tolerance=0)
     assert len(calls) == 1 + len(kernels_of(sessions[1]._plans()[0].plan)) > 3
 

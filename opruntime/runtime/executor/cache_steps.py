@@ -6,32 +6,37 @@ Spare rows hold zeros, so padding a cache costs nothing.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opruntime.errors import Error
 from opruntime.ir import dims
-from opruntime.ir.dims import Atom
 from opruntime.kernels import memory
 from opruntime.runtime.executor.context import BeyondKernelError, Watch
 from opruntime.runtime.executor.python_steps import LinkedStep
-from opruntime.runtime.executor.sizes import Sizes
+from opruntime.runtime.executor.sizes import Formulas, Sizes
 from opruntime.runtime.plan.steps import PreserveStep, ReserveStep, ViewStep
 
+_shape = operator.attrgetter("shape")
 _FEWEST_SPARE_ROWS = 248  # with twice the rows that are needed, an odd multiple of 8: heads then miss each other's sets
+
+
+class Buffers(NamedTuple):
+    """The views that a run has cut from its caches' buffers, and by the id of each, that buffer."""
+
+    views: list[np.ndarray]
+    by_id: dict[int, np.ndarray]
 
 
 class Journal:
     """One run of a stream: the buffers under its caches, and how to put back what the run changes in them."""
 
-    def __init__(self, buffers: dict[int, tuple[np.ndarray, np.ndarray]]) -> None:
-        self.earlier = buffers
-        """By the id of each array of the state: that array, and the buffer at whose start it lies."""
-        self.buffers: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        """The same for this run's."""
+    def __init__(self, earlier: Buffers | None) -> None:
+        self.earlier, self.buffers = earlier.by_id if earlier else {}, Buffers([], {})
         self.undo: list[Callable[[], None]] = []
 
     def roll_back(self) -> None:
@@ -48,27 +53,26 @@ def _rows(axis: int, start: int, stop: int) -> tuple[slice, ...]:
 
 
 def link_reserve_step(step: ReserveStep) -> LinkedStep:
-    pairs, axis, symbol = list(zip(step.reads, step.writes)), step.axis, dims.as_symbol(step.capacity)
+    axis, symbol, needs = step.axis, dims.as_symbol(step.capacity), Formulas([step.length])
+    written = slice(step.writes[0], step.writes[-1] + 1)
 
     def run(values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
-        own, length, needed = journal.get(), values[pairs[0][0]].shape[axis], dims.evaluate(step.length, sizes)
-        earlier, capacity, buffers = own.earlier, None, []
-        for read, written in pairs:
-            past = values[read]
-            held = earlier.get(id(past))
-            buffer = held[1] if held else past if past.flags.carray else None  # contiguous, aligned and writable
-            if capacity is None:
-                fits = buffer is not None and buffer.shape[axis] >= needed
-                roomy = 2 * needed // 16 * 16 + _FEWEST_SPARE_ROWS
-                capacity = needed if symbol is None else buffer.shape[axis] if fits else roomy
-            if buffer is None or buffer.shape[axis] != capacity:
-                buffer = _moved(past, axis, capacity)
-            values[written] = buffer
-            buffers.append(buffer)
-        if isinstance(symbol, Atom):
-            sizes[symbol] = capacity or 0
-        own.undo.append(functools.partial(_clear, buffers, _rows(axis, length, needed)))
+        own, pasts, (needed,) = journal.get(), list(map(values.__getitem__, step.reads)), needs(sizes)
+        buffers = list(map(own.earlier.get, map(id, pasts), pasts))  # what no run has placed may serve as it is
+        first = buffers[0]
+        roomy = 2 * needed // 16 * 16 + _FEWEST_SPARE_ROWS
+        capacity = first.shape[axis] if first.shape[axis] >= needed else needed if symbol is None else roomy
+        if any(map(operator.is_, buffers, pasts)) or {shape[axis] for shape in set(map(_shape, buffers))} != {capacity}:
+            buffers = [
+                buffer if buffer.shape[axis] == capacity and buffer.flags.carray else _moved(past, axis, capacity)
+                for buffer, past in zip(buffers, pasts)
+            ]
+        values[written] = buffers
+        if symbol is not None:
+            sizes[symbol] = capacity
+        own.undo.append(functools.partial(_clear, buffers, _rows(axis, pasts[0].shape[axis], needed)))
 
+    assert step.writes == tuple(range(written.start, written.stop))
     return run
 
 
@@ -111,12 +115,14 @@ def _restore(saved: list[tuple[np.ndarray, np.ndarray]], cells: tuple[Any, ...])
 
 
 def link_view_step(step: ViewStep) -> LinkedStep:
-    pairs = list(zip(step.reads, step.writes))
+    length = Formulas([step.length])
 
     def run(values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
-        rows, buffers = _rows(step.axis, 0, dims.evaluate(step.length, sizes)), journal.get().buffers
-        for read, written in pairs:
-            values[written] = view = values[read][rows]
-            buffers[id(view)] = view, values[read]
+        buffers, own = list(map(values.__getitem__, step.reads)), journal.get().buffers
+        views = list(map(operator.itemgetter(_rows(step.axis, 0, *length(sizes))), buffers))
+        own.views.extend(views)
+        own.by_id.update(zip(map(id, views), buffers))
+        for register, view in zip(step.writes, views):
+            values[register] = view
 
     return run

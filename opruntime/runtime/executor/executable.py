@@ -92,13 +92,14 @@ class Executable:
             step(values, sizes, watch)
             for register in dropped:
                 values[register] = None
-        return [values[register] for register in self.plan.outputs]
+        return list(map(values.__getitem__, self.plan.outputs))
 
 
 def _last_uses(plan: Plan) -> list[list[int]]:
     """For each step, the registers that no later one needs."""
     last = {register: index for index, step in enumerate(plan.steps) for register in (*step.reads, *step.writes)}
     dropped: list[list[int]] = [[] for _ in plan.steps]
-    for register in last.keys() - set(plan.outputs):
+    given = {*range(1 + len(plan.input_names)), *(register for register, _ in plan.preset)}  # these live on anyway
+    for register in last.keys() - given - set(plan.outputs):
         dropped[last[register]].append(register)
     return dropped

@@ -22,16 +22,16 @@ from opruntime.ir.dims import symbols_in
 from opruntime.kernels import memory
 from opruntime.runtime.executor import guard_bytes, table
 from opruntime.runtime.executor.context import BeyondKernelError, Timing, Watch
-from opruntime.runtime.executor.sizes import MOST_REMEMBERED, PerSizes, Sizes
+from opruntime.runtime.executor.sizes import MOST_REMEMBERED, Formulas, PerSizes, Sizes
 from opruntime.runtime.executor.table import Bound, Table, Target
 from opruntime.runtime.plan.launches import Call, Launch, Operand
 from opruntime.runtime.plan.steps import NativeStep, Plan
 
-SLICE_CYCLES = 100_000_000
+SLICE_FLOPS = 5 * 10**9
 """About the most work in one native call, unless a single launch has more. Ctrl-C and timeouts land between calls."""
 
-_FLOPS_IN_CYCLE, _BYTES_IN_CYCLE = 32, 4
-_MOST_TABLE_BYTES = 1 << 23  # in the tables that a step keeps for the sizes that it has seen
+_FLOPS_IN_BYTE = 8  # moving a byte takes about as long as these
+_MOST_TABLE_BYTES = 1 << 22  # in the tables that a step keeps for the sizes that it has seen
 _DATA_FIELD, _word_at = object.__basicsize__, ctypes.c_int64.from_address
 
 
@@ -58,7 +58,7 @@ class Native:
             bound = Table([launch], self.target, {}).bind({})
             self._setups[call] = bound, memory.permanent(bound.workspace_bytes)
         bound, workspace = self._setups[call]
-        bases = (ctypes.c_int64 * (FIRST_ARRAY + len(operands)))(0, 0, *map(address_of, (workspace, *operands)))
+        bases = (ctypes.c_int64 * (FIRST_ARRAY + len(operands)))(0, 0, *_addresses([workspace, *operands]))
         self.run(bound, bases, 0, bound.words.nbytes)
 
 
@@ -100,7 +100,7 @@ class LinkedNativeStep:
         else:
             outputs = [allocate() for allocate in allocators]
         workspace = self._take_workspace(bound.workspace_bytes)
-        bases = self._bases(0, 0, workspace[1], *map(address_of, arrays + outputs))
+        bases = self._bases(0, 0, workspace[1], *_addresses(arrays + outputs))
         if table.GUARD_BYTES:
             guard_bytes.fill(bound, workspace[0])
         if watch is not None and watch.timings is not None:
@@ -143,37 +143,38 @@ class LinkedNativeStep:
 
 class _Binder:
     def __init__(self, step: NativeStep, laid_out: Table) -> None:
-        self._table, self._tensor_bytes = laid_out, step.tensor_bytes
-        self._outputs = [
-            (dtype, tuple(sizes[axis] for axis in order or range(len(sizes)))) for dtype, sizes, order in step.outputs
-        ]
-        self._costs = [(launch.flops, launch.bytes) for launch in step.launches]
-        self._counts = collections.Counter(self._costs)
-        others = (*step.tensor_bytes, *(size for _, shape in self._outputs for size in shape))
-        self.symbols = laid_out.symbols | symbols_in({*others, *itertools.chain(*self._counts)})
+        self._table = laid_out
+        shapes = [(y.dtype, tuple(y.dims[axis] for axis in y.order or range(len(y.dims)))) for y in step.outputs]
+        self._distinct = {output: Formulas(output[1]) for output in dict.fromkeys(shapes)}
+        self._outputs = list(map(list(self._distinct).index, shapes))
+        costs = [(launch.flops, launch.bytes) for launch in step.launches]
+        self._distinct_costs = {cost: cost[0] + cost[1] * _FLOPS_IN_BYTE for cost in set(costs)}
+        self._costs = list(map(self._distinct_costs.__getitem__, costs))
+        total = sum(self._distinct_costs[cost] * count for cost, count in collections.Counter(costs).items())
+        self._totals = Formulas([total, *step.tensor_bytes])
+        others = (*step.tensor_bytes, *(size for _, shape in shapes for size in shape))
+        self.symbols = laid_out.symbols | symbols_in({*others, *itertools.chain(*self._distinct_costs)})
 
     def __call__(self, sizes: Sizes) -> _Sized:
-        if max(dims.evaluate_all(self._tensor_bytes, sizes), default=0) > limits.tensor_bytes:
+        cost, *tensor_bytes = self._totals(sizes)
+        if max(tensor_bytes, default=0) > limits.tensor_bytes:
             raise BeyondKernelError("a tensor passes opruntime.limits.tensor_bytes")  # the NumPy tier names the node
-        allocators = {output: _allocator(*output, sizes) for output in set(self._outputs)}
-        return _Sized(self._table.bind(sizes), [allocators[output] for output in self._outputs], self._slices(sizes))
+        allocators = [_allocator(dtype, tuple(shape(sizes))) for (dtype, _), shape in self._distinct.items()]
+        slices = self._slices(sizes) if cost > SLICE_FLOPS else [(0, self._table.starts[-1])]
+        return _Sized(self._table.bind(sizes), [allocators[number] for number in self._outputs], slices)
 
     def _slices(self, sizes: Sizes) -> list[tuple[int, int]]:
-        numbers = iter(dims.evaluate_all(itertools.chain(*self._counts), sizes))
-        cycles = {cost: next(numbers) // _FLOPS_IN_CYCLE + next(numbers) // _BYTES_IN_CYCLE for cost in self._counts}
-        starts = self._table.starts
+        costs = dict(zip(self._distinct_costs.values(), dims.evaluate_all(self._distinct_costs.values(), sizes)))
         cuts, total = [0], 0
-        if sum(cycles[cost] * count for cost, count in self._counts.items()) > SLICE_CYCLES:
-            for start, cost in zip(starts, self._costs):
-                total += cycles[cost]
-                if total > SLICE_CYCLES and start:
-                    cuts.append(start)
-                    total = cycles[cost]
-        return list(itertools.pairwise([*cuts, starts[-1]]))
+        for start, cost in zip(self._table.starts, map(costs.__getitem__, self._costs)):
+            total += cost
+            if total > SLICE_FLOPS and start:
+                cuts.append(start)
+                total = cost
+        return list(itertools.pairwise([*cuts, self._table.starts[-1]]))
 
 
-def _allocator(dtype: np.dtype, symbolic: Sequence[dims.Dim], sizes: Sizes) -> Callable[[], np.ndarray]:
-    shape = tuple(dims.evaluate_all(symbolic, sizes))
+def _allocator(dtype: np.dtype, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:
     try:
         allocate = memory.allocator(shape, dtype)
     except Error as error:
@@ -190,6 +191,6 @@ def _dense(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def address_of(array: np.ndarray) -> int:
+def _addresses(arrays: Sequence[np.ndarray]) -> list[int]:
     """The first field of NumPy's array struct. `array.ctypes.data` takes ten times as long, which small models show."""
-    return _word_at(id(array) + _DATA_FIELD).value
+    return [_word_at(id(array) + _DATA_FIELD).value for array in arrays]

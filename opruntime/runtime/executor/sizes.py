@@ -1,18 +1,21 @@
 """A run's sizes: binding symbols to the shapes that turn up, and checking a plan's assumptions about them."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from opruntime.ir import dims
 from opruntime.ir.assumptions import Guard
-from opruntime.ir.dims import Atom, symbols_in
+from opruntime.ir.dims import Atom, Dim, symbols_in
 from opruntime.runtime.executor.context import BeyondKernelError, PlanDoesNotApplyError
 from opruntime.runtime.plan.steps import ShapeCheck
 
 Sizes: TypeAlias = dict[Atom, int]
 T = TypeVar("T")
 
+_shape = operator.attrgetter("shape")
+_USES_TO_COMPILE = 3
 MOST_REMEMBERED = 128
 """Sets of sizes for each step. More would let memory grow with the shapes that a server has seen."""
 
@@ -45,23 +48,43 @@ class PerSizes(Generic[T]):
         return found
 
 
+class Formulas:
+    """Some sizes that are evaluated together. Once they prove to change from run to run, they are compiled."""
+
+    def __init__(self, sizes: Iterable[Dim]) -> None:
+        self._sizes, self._uses = tuple(sizes), 0
+        self._compiled: Callable[[Sizes], list[int]] | None = None
+
+    def __call__(self, values: Sizes) -> list[int]:
+        if self._compiled is not None:
+            return self._compiled(values)
+        self._uses += 1
+        if self._uses >= _USES_TO_COMPILE:
+            self._compiled = dims.evaluator(self._sizes)
+        return dims.evaluate_all(self._sizes, values)
+
+
 def link_check(check: ShapeCheck) -> Callable[[Sequence[Any], Sizes], None]:
     """A function of the registers that adds to the sizes, or says that the plan does not apply."""
     registers, bindings, guards = check.registers, check.bindings, check.guards
     distinct = dict.fromkeys(check.shapes)  # a decoder has dozens of caches alike
     guarded = [guard.size for guard in guards]
 
+    formulas = Formulas([*guarded, *(size for shape in distinct for size in shape)])
+    spans = list(itertools.pairwise(itertools.accumulate(map(len, distinct), initial=len(guards))))
+
     def expect(sizes: Sizes) -> list[tuple[int, ...]] | bool:
-        if not all(map(Guard.holds, guards, dims.evaluate_all(guarded, sizes))):
+        values = formulas(sizes)
+        if not all(map(Guard.holds, guards, values)):
             return False
-        shapes = [tuple(dims.evaluate_all(shape, sizes)) for shape in distinct]
-        return [shapes[number] for number in numbers]
+        shapes = [tuple(values[start:stop]) for start, stop in spans]
+        return list(map(shapes.__getitem__, numbers))
 
     numbers = list(map({shape: number for number, shape in enumerate(distinct)}.__getitem__, check.shapes))
     expected = PerSizes(symbols_in([*guarded, *(size for shape in distinct for size in shape)]), expect)
 
     def run(values: Sequence[Any], sizes: Sizes) -> None:
-        shapes = [values[register].shape for register in registers]
+        shapes = list(map(_shape, map(values.__getitem__, registers)))
         try:
             for position, axis, symbol in bindings:
                 sizes[symbol] = shapes[position][axis]

@@ -7,6 +7,7 @@ Those numbers are the values of symbolic sizes, the offsets of the arena's slots
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +19,10 @@ from opruntime.codegen.kernel import ABSOLUTE, ARENA, FIRST_ARRAY, LENGTH, Routi
 from opruntime.codegen.machine import CACHE_LINE, Machine
 from opruntime.codegen.schedules import parts_of, with_sizes
 from opruntime.codegen.structs import pick
-from opruntime.ir import dims
 from opruntime.ir.dims import Dim, Size, symbols_in
+from opruntime.kernels import memory
 from opruntime.runtime.executor.context import BeyondKernelError
-from opruntime.runtime.executor.sizes import Sizes
+from opruntime.runtime.executor.sizes import Formulas, Sizes
 from opruntime.runtime.plan import launches
 from opruntime.runtime.plan.launches import Call, Launch, Pointer
 
@@ -50,8 +51,8 @@ class Bound(NamedTuple):
     workspace_bytes: int
     extents: list[tuple[int, int]]
     """Where each of the arena's slots starts, and how many bytes it holds."""
-    arrays: list[Any]
-    """What the words point at."""
+    answers: list[_Answer]
+    """They hold the arrays that the words point at."""
 
 
 def routines_of(calls: Iterable[Call]) -> dict[Routine, None]:
@@ -59,8 +60,13 @@ def routines_of(calls: Iterable[Call]) -> dict[Routine, None]:
     return dict.fromkeys(parts_of(tuple(dict.fromkeys(calls)), Routine))  # type: ignore[type-abstract]
 
 
+def _getter(numbers: Sequence[int]) -> Callable[[Sequence[int]], tuple[int, ...]]:
+    """Always gives a tuple, which may repeat an item."""
+    return operator.itemgetter(*numbers, numbers[0]) if numbers else lambda values: ()
+
+
 class _Answer(NamedTuple):
-    given: list[int]
+    given: tuple[int, ...]
     numbers: list[int]
     arrays: list[np.ndarray]
     tasks: int
@@ -73,13 +79,13 @@ class _Source:
     def __init__(self, data: Any, function: Callable[[Any], Any], size_number: Callable[[Size], int]) -> None:
         self._data, self._function = data, function
         self._sizes = list(dict.fromkeys(parts_of(data, Size)))
-        self._size_numbers = list(map(size_number, self._sizes))
+        self._given = _getter(list(map(size_number, self._sizes)))
         self.picks: dict[Path, int] = {}
         """The parts that are used, each with its place among the table's numbers."""
         self._last: _Answer | None = None
 
     def answer(self, values: Sequence[int]) -> _Answer:
-        given, answer = [values[number] for number in self._size_numbers], self._last
+        given, answer = self._given(values), self._last
         if answer is None or given != answer.given:
             made = self._function(with_sizes(self._data, dict(zip(self._sizes, given))) if given else self._data)
             picked = [pick(made, path) for path in self.picks]
@@ -117,7 +123,7 @@ class Table:
         self._size_places: dict[int, int] = {}
         """The sizes that are words, by their number among all."""
         self._sources: dict[Any, _Source] = {}
-        self._slot_sizes = [list(map(self._size_number, slot)) for slot in arena]
+        self._slot_sizes = [_getter(list(map(self._size_number, slot))) for slot in arena]
         records = {call: self._record(call) for call in dict.fromkeys(launch.call for launch in launched)}
         words: list[int] = []
         self._relocations: tuple[list[int], ...] = [], [], [], []
@@ -127,13 +133,14 @@ class Table:
             self.starts.append(8 * len(words))
             self._add(launch, records[launch.call], words, constants, tables)
         self.starts.append(8 * len(words))
-        self._template = np.array(words, np.int64)
-        self.symbols = symbols_in(self._sizes)
+        self.symbols, self._formulas = symbols_in(self._sizes), Formulas(self._sizes)
         picked = [place for source in self._sources.values() for place in source.picks.values()]
         order = np.argsort([*range(len(arena)), *self._size_places.values(), *picked])  # as `bind` lists the numbers
         within, own, based, of_operands = (np.array(each, np.intp) for each in self._relocations)
         self._passes = [(within, order[own]), (based, order[of_operands])]  # a word is in each at most once
         del self._relocations
+        self._last = np.array(words, np.int64), np.zeros(len(order), np.int64), np.zeros(0, bool), self._passes
+        """The latest words and their numbers, then which of those had changed and the relocations of these."""
 
     def _size_number(self, size: Dim) -> int:
         return self._sizes.setdefault(size, len(self._sizes))
@@ -222,27 +229,39 @@ class Table:
             of_operands.append(place)
 
     def bind(self, sizes: Sizes) -> Bound:
-        values = dims.evaluate_all(self._sizes, sizes)
-        slot_bytes = [max([values[number] for number in members]) for members in self._slot_sizes]
+        values = self._formulas(sizes)
+        slot_bytes = [max(members(values)) for members in self._slot_sizes]
         if max(slot_bytes, default=0) > limits.tensor_bytes:
             raise BeyondKernelError("a buffer passes opruntime.limits.tensor_bytes")
         *offsets, arena_bytes = itertools.accumulate(map(_padded, slot_bytes), initial=GUARD_BYTES)
         numbers = offsets + [values[number] for number in self._size_places]
-        arrays, tasks, scratch = [], 1, 0
-        for source in self._sources.values():
-            answer = source.answer(values)
+        answers = [source.answer(values) for source in self._sources.values()]
+        for answer in answers:
             numbers += answer.numbers
-            arrays.append(answer.arrays)
-            tasks, scratch = max(tasks, answer.tasks), max(scratch, answer.scratch)
+        tasks, scratch = max([1, *[answer.tasks for answer in answers]]), max([answer.scratch for answer in answers])
         if scratch > limits.tensor_bytes:
             raise BeyondKernelError("a kernel's scratch passes opruntime.limits.tensor_bytes")
-        words, listed = self._template.copy(), np.array(numbers, np.int64)
-        for positions, places in self._passes:
-            words[positions] += listed[places]
+        words = self._relocated(np.array(numbers, np.int64))
         threads, scratch = min(self._target.threads, tasks), _padded(scratch)
         extents = list(zip(offsets, slot_bytes))
         total = arena_bytes + threads * scratch
-        return Bound(words, words.ctypes.data, threads, arena_bytes, scratch, total, extents, arrays)
+        return Bound(words, words.ctypes.data, threads, arena_bytes, scratch, total, extents, answers)
+
+    def _relocated(self, numbers: np.ndarray) -> np.ndarray:
+        """The latest words, with the differences added. From one token to the next, the same few numbers change."""
+        earlier_words, earlier, had_changed, passes = self._last
+        differences = numbers - earlier
+        changed = differences != 0
+        if changed.tobytes() != had_changed.tobytes():
+            passes = [
+                (positions[kept], places[kept]) for positions, places in self._passes for kept in [changed[places]]
+            ]
+        words = memory.empty(earlier_words.shape, np.int64)
+        words[:] = earlier_words
+        for positions, places in passes:
+            words[positions] += differences[places]
+        self._last = words, numbers, changed, passes
+        return words
 
 
 def _made(recipe: Any, dtype: np.dtype) -> np.ndarray:
