@@ -101,7 +101,8 @@ def _as_array(name: str, data: Any, type_: TensorType) -> np.ndarray:
 
 def _viewed(data: Any) -> np.ndarray:
     torch = sys.modules.get("torch")
-    if isinstance(data, getattr(torch, "Tensor", ())):
+    tensor: Any = getattr(torch, "Tensor", ())
+    if isinstance(data, tensor):
         data, name = data.detach(), str(data.dtype).removeprefix("torch.")
         if name.startswith(("bfloat", "float8")):  # PyTorch will not hand NumPy these, so they go as their bits
             dtype = np.dtype(name)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from opruntime.codegen.kinds.remap.axis_maps import Padding, Unpadding
 from opruntime.codegen.kinds.remap.combining import Combine
 from opruntime.ir import Node, dims
@@ -40,13 +42,12 @@ def _pairs(node: Node) -> list[tuple[Dim, Dim]]:
 def zero_padded_axis(node: Node) -> int | None:
     """The axis at whose end this Pad adds zeros, if that is all that it does."""
     given = node.input(2)
-    fill = node.attrs.get("value") if given is None else given.const
-    if node.attrs["mode"] != "constant" or _why_not_planned(node) or (given is not None and fill is None):
+    fill = np.zeros(()) if given is None else given.const
+    if node.attrs["mode"] != "constant" or _why_not_planned(node) or fill is None:
         return None
     pairs = {axis: pair for axis, pair in enumerate(_pairs(node)) if pair != (0, 0)}
-    is_zero = not any(fill_value(fill, node.output.dtype).tobytes()) if given is None else not any(fill.tobytes())
     grows = all(begin == 0 and dims.at_least(end, 0) for begin, end in pairs.values())
-    return next(iter(pairs)) if is_zero and grows and len(pairs) == 1 else None
+    return next(iter(pairs)) if grows and not any(fill.tobytes()) and len(pairs) == 1 else None
 
 
 def _require_cells_to_copy(r: Lowering, axis: Padding) -> None:

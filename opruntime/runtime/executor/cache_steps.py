@@ -58,10 +58,10 @@ def link_reserve_step(step: ReserveStep) -> LinkedStep:
 
     def run(values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
         own, pasts, (needed,) = journal.get(), list(map(values.__getitem__, step.reads)), needs(sizes)
-        buffers = list(map(own.earlier.get, map(id, pasts), pasts))  # what no run has placed may serve as it is
-        first = buffers[0]
-        roomy = 2 * needed // 16 * 16 + _FEWEST_SPARE_ROWS
-        capacity = first.shape[axis] if first.shape[axis] >= needed else needed if symbol is None else roomy
+        buffers: list[Any] = list(map(own.earlier.get, map(id, pasts), pasts))  # a fed one may serve as it is
+        capacity = needed if symbol is None else buffers[0].shape[axis]
+        if capacity < needed:
+            capacity = 2 * needed // 16 * 16 + _FEWEST_SPARE_ROWS
         if any(map(operator.is_, buffers, pasts)) or {shape[axis] for shape in set(map(_shape, buffers))} != {capacity}:
             buffers = [
                 buffer if buffer.shape[axis] == capacity and buffer.flags.carray else _moved(past, axis, capacity)
