@@ -90,21 +90,24 @@ def assert_matches_onnxruntime(function, *arrays, tolerance=1e-4):
 def assert_differentiates(function, *arrays, order=2, export=True, dynamic=(False, True), tolerance=1e-5):
     """Gradients for every float64 array match finite differences up to `order`, with fixed and with symbolic sizes.
 
-    With `export`, the same gradient graphs in float32 give the same numbers in ONNX Runtime.
+    `jvp` agrees with them, and so does `hessian`, which is the Jacobian of a gradient. With `export`, the same gradient
+    graphs in float32 give the same numbers in ONNX Runtime.
     """
     for symbolic in dynamic:
         graph, feeds = make_graph(function, *arrays, dynamic=symbolic)
         wrt = [name for name, x in feeds.items() if x.dtype.kind == "f"]
-        assert not opruntime.check_gradients(graph, feeds, wrt=wrt, order=order, tolerance=tolerance).kinks
-        for level in range(order):
-            graph, feeds = _differentiate(graph, feeds, level)
-        run_graph(graph, feeds)
+        transforms = ["jvp", "hessian" if order > 1 else "jacobian"] if symbolic == dynamic[-1] else []
+        report = opruntime.check_gradients(graph, feeds, None, wrt, order, tolerance=tolerance, transforms=transforms)
+        assert not report.kinks
         if export:
             narrowed = [x.astype(np.float32) if x.dtype == np.float64 else x for x in arrays]
             graph, feeds = make_graph(function, *narrowed, dynamic=symbolic)
-            for level in range(order):
-                graph, feeds = _differentiate(graph, feeds, level)
+        for level in range(order):
+            graph, feeds = _differentiate(graph, feeds, level)
+            if export:
                 assert_exports(graph, feeds, 1e-3)
+        if not export:
+            run_graph(graph, feeds)
 
 
 def _differentiate(graph, feeds, level):

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 from opruntime.autodiff.activity import dependents
-from opruntime.ir import Builder, Dim, Node, Value, dims, types
+from opruntime.autodiff.probing import has_custom
+from opruntime.ir import Builder, Dim, Node, TensorType, Value, dims, types
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes
 from opruntime.ops.common import int_vector, scalar, shape_of, size_of
@@ -24,8 +25,13 @@ _CALLS: dict[str | None, Callable[[Builder, Any, Any], Value]] = {
 }
 
 
-def dummy(b: Builder, y: Value, is_quantised: bool) -> Value:
-    return b.Expand(b.constant(0, dtype=types.FLOAT32), shape_of(b, y)) if is_quantised else zero_gradient(b, y)
+def dummy(b: Builder, node: Node, y: Value, is_quantised: bool) -> Value:
+    """Zeros or, for a user's gradient, which may well skip the seeds that are zero, a number just beside them."""
+    if not isinstance(y.type, TensorType):
+        return zero_gradient(b, y)
+    dtype = types.FLOAT32 if is_quantised else y.dtype
+    number = 0 if not has_custom([node]) else 1e-4 if dtype.itemsize < 4 else 1e-12
+    return b.Expand(b.constant(number, dtype=dtype), shape_of(b, y))
 
 
 def without_dummies(
@@ -44,7 +50,7 @@ def without_dummies(
     if tainted.isdisjoint(results):
         return list(results)
     nodes = needed_nodes([*gradient, *transpose], filter(None, results))
-    zeros, _ = dependents(gradient, dummies)
+    zeros = set[Value]() if has_custom([forward]) else dependents(gradient, dummies)[0]
     around = (x for node in (forward, *gradient) for x in (*node.operands, *node.outputs))
     sizes = _Sizes(b, [x for x in around if x not in tainted])
 

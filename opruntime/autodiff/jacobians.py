@@ -1,12 +1,13 @@
 """`jacobian` and `hessian`: one sweep, mapped over all the unit vectors at once."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from opruntime.autodiff.activity import dependents
 from opruntime.autodiff.basis import on_unit_vectors
 from opruntime.autodiff.curvature import hessian_by_nodes
+from opruntime.autodiff.probing import has_custom
 from opruntime.autodiff.sweep import backpropagate
 from opruntime.autodiff.tangents import push_forward
 from opruntime.autodiff.transform import Names, Transform
@@ -64,25 +65,23 @@ def _cheaper_mode(of: Sequence[Value], wrt: Sequence[Value]) -> Literal["forward
     rows, columns = _elements(of), _elements(wrt)
     if dims.at_least(columns, rows):
         return "reverse"
-    if dims.at_least(rows, columns) or dims.at_least(_FEW, columns):
+    if dims.at_least(rows, columns) or dims.at_least(max(_FEW, _smallest(rows)), columns):
         return "forward"
-    return "reverse" if dims.at_least(_FEW, rows) else None
+    return "reverse" if dims.at_least(max(_FEW, _smallest(columns)), rows) else None
+
+
+def _smallest(count: Dim) -> int:
+    """About what it is when every open size is 1."""
+    return count if isinstance(count, int) else sum(count.terms.values())
 
 
 def _would_probe(b: Builder, nodes: Sequence[Node], of: Sequence[Value], wrt: Sequence[Value]) -> bool:
     """Whether a gradient is a Python function, which forward mode would call once for each element in each sweep."""
-    if not any(node.op.custom for node in _nested(nodes)):
+    if not has_custom(nodes):
         return False
     first = len(b.nodes)
     backpropagate(b, nodes, [(y, zeros_like(b, y)) for y in of], wrt)
-    return any(node.op.custom and not callable(node.op.gradient) for node in _nested(b.nodes[first:]))
-
-
-def _nested(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for body in node.subgraphs.values():
-            yield from _nested(body.nodes)
+    return has_custom(b.nodes[first:], without_gradient=True)
 
 
 def _elements(values: Sequence[Value]) -> Dim:

@@ -24,3 +24,12 @@ def transpose_by_probing(
         return b.Reshape(entries, shape_of(b, x), allowzero=1)
 
     return [probe(position, x) if x and wanted[position] else None for position, x in enumerate(node.inputs)]
+
+
+def has_custom(nodes: Sequence[Node], *, without_gradient: bool = False) -> bool:
+    """Whether a user's operator is among these nodes or in their subgraphs."""
+    return any(
+        (node.op.custom and not (without_gradient and callable(node.op.gradient)))
+        or any(has_custom(body.nodes, without_gradient=without_gradient) for body in node.subgraphs.values())
+        for node in nodes
+    )

@@ -21,7 +21,7 @@ def push_forward(
             if not outputs or chain.active.isdisjoint(node.inputs):
                 continue
             first = len(b.nodes)
-            dummies = {y: dummy(b, y, y in chain.quantised) for y in outputs}
+            dummies = {y: dummy(b, node, y, y in chain.quantised) for y in outputs}
             shares = chain.shares(b, node, [dummies.get(y) for y in node.outputs])
             pairs = [(gradient, (tangents if flows_on else seeds).get(x)) for x, gradient, flows_on in shares]
             given = [(gradient, tangent) for gradient, tangent in pairs if tangent]

@@ -196,3 +196,12 @@ def test_every_row_of_a_jacobian_sees_the_same_random_draw(mode):
     graph, feeds = make_graph(lambda b, x: b.Dropout(x, np.float32(0.5), True), np.ones(32, np.float32))
     y, jacobian = run_graph(opruntime.jacobian(graph, "y0", "x0", mode=mode), feeds)
     assert_close(jacobian, np.diag(y))
+
+
+def test_a_custom_gradient_that_skips_zero_seeds():
+    @opruntime.custom_operator("Logarithm", gradient=lambda b, dy, x: b.Where(b.Equal(dy, 0), 0, dy / x))
+    def logarithm(x):
+        return np.log(x)
+
+    graph, feeds = make_graph(lambda b, x: b.Logarithm(x), np.float32([1, 4]))
+    assert_close(run_graph(opruntime.jvp(graph, "y0", "x0"), feeds)[1], [1, 0.25])

@@ -73,3 +73,19 @@ def test_a_gradient_that_is_wrong_only_at_second_order():
 def test_outputs_that_are_not_finite_are_not_passed():
     with pytest.raises(opruntime.Error, match="cannot be checked"):
         opruntime.check_gradients(*make_graph(lambda b, x: b.Log(x), X))
+
+
+def test_a_transform_that_disagrees_with_the_gradient_is_named():
+    """This gradient is wrong only for seeds near zero, where `jvp` transposes it."""
+
+    @opruntime.custom_operator("Twice", gradient=lambda b, dy, x: b.Where(abs(dy) < 1e-9, dy, 2 * dy))
+    def twice(x):
+        return 2 * x
+
+    b = opruntime.Builder()
+    graph, feeds = b.build(y=b.Twice(b.input("x", np.float64, [3]))), {"x": np.arange(3.0)}
+    opruntime.check_gradients(graph, feeds, transforms=["hessian", "vmap"])
+    with pytest.raises(opruntime.Error, match="jvp disagrees with grad"):
+        opruntime.check_gradients(graph, feeds, transforms="jvp")
+    with pytest.raises(opruntime.Error, match="'jacobean' is not"):
+        opruntime.check_gradients(graph, feeds, transforms=["jacobean"])
