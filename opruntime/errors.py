@@ -10,6 +10,10 @@ class Error(Exception):
     __module__ = "opruntime"
 
 
+class UsageError(Error, TypeError):
+    """For what an object does not support, where Python and NumPy raise a TypeError."""
+
+
 def did_you_mean(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known names, or nothing when none is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opruntime.errors import Error
+from opruntime.errors import Error, UsageError
 from opruntime.ir import dims, shapes, types
 
 if TYPE_CHECKING:
@@ -72,13 +73,44 @@ def _logical(name: str) -> Callable[..., Value]:
 
     def build(b: Builder, *operands: Any) -> Value:
         operator = name if _dtype(*operands) == types.BOOL else f"Bitwise{name}"
-        return getattr(b, operator)(*operands)
+        result = getattr(b, operator)(*operands)
+        result.is_comparison = any(isinstance(x, Arithmetic) and x.is_comparison for x in operands)
+        return result
 
     return build
 
 
+def comparison(result: Value) -> Value:
+    result.is_comparison = True
+    return result
+
+
+def _ordering(name: str) -> Callable[[Any, Any], Value]:
+    return _binary(lambda b, left, right: comparison(getattr(b, name)(left, right)))[0]
+
+
+def _equal(value: Any, other: Any) -> Value | None:
+    """None unless `other` is data of the value's kind. Numbers are compared in a dtype that holds both sides."""
+    is_data = isinstance(other, int | float | complex | str | list | tuple | range | np.generic | np.ndarray)
+    if not is_data or not isinstance(value.type, types.TensorType):
+        return None
+    b, data = value.builder, np.array(other, None if isinstance(other, np.ndarray) else object)
+    wanted = str if value.dtype == types.STRING else int | float | complex | np.number | np.bool_
+    if data.dtype.kind in "OU" and not all(isinstance(item, wanted) for item in data.flat):
+        return None
+    data = np.asarray(other)
+    if value.dtype == types.STRING or (types.is_float(value.dtype) and not isinstance(other, np.ndarray)):
+        return b.Equal(value, other)
+    with np.errstate(all="ignore"):
+        fitted = data.astype(value.dtype) if data.dtype.kind in "biuf" else data
+    if np.array_equal(fitted, data):
+        return b.Equal(value, fitted)
+    dtype = np.result_type(value.dtype, data)
+    return b.Equal(b.Cast(value, to=dtype), data.astype(dtype))
+
+
 class Arithmetic:
-    """`==` keeps its usual meaning, identity, so that values can be dictionary keys; use the Equal operator.
+    """`==` builds a comparison only against data. Between values it is identity, so that they can be dictionary keys.
 
     No operator changes a dtype, so `/` on integers truncates, as Div does.
     """
@@ -86,7 +118,9 @@ class Arithmetic:
     __slots__ = ()
     __array_ufunc__ = None  # so that `array * value` comes to __rmul__
     __iter__ = None  # or Python would iterate by indexing without end
+    __hash__ = object.__hash__
     builder: Builder
+    is_comparison: bool
 
     __add__, __radd__ = _binary("Add")
     __sub__, __rsub__ = _binary("Sub")
@@ -99,8 +133,26 @@ class Arithmetic:
     __and__, __rand__ = _binary(_logical("And"))
     __or__, __ror__ = _binary(_logical("Or"))
     __xor__, __rxor__ = _binary(_logical("Xor"))
-    __lt__, __gt__ = _binary("Less")[0], _binary("Greater")[0]
-    __le__, __ge__ = _binary("LessOrEqual")[0], _binary("GreaterOrEqual")[0]
+    __lt__, __gt__ = _ordering("Less"), _ordering("Greater")
+    __le__, __ge__ = _ordering("LessOrEqual"), _ordering("GreaterOrEqual")
+
+    def __eq__(self, other: Any) -> Any:
+        if other is None or isinstance(other, Arithmetic):
+            return self is other
+        return NotImplemented if (equal := _equal(self, other)) is None else comparison(equal)
+
+    def __ne__(self, other: Any) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else not equal if isinstance(equal, bool) else ~equal
+
+    def __bool__(self) -> bool:
+        # The package's own `x and ...` asks whether an optional input is there, whatever computes it.
+        if self.is_comparison and not sys._getframe(1).f_globals.get("__name__", "").startswith("opruntime."):
+            raise UsageError(
+                "a comparison of Values is neither true nor false until the graph runs; combine comparisons with "
+                "&, | and ~, and choose with b.Where or b.If"
+            )
+        return True
 
     def __neg__(self) -> Value:
         return self.builder.Neg(self)

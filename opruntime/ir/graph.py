@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from opruntime.errors import Error, did_you_mean
+from opruntime.errors import Error, UsageError, did_you_mean
 from opruntime.ir import dims, text
 from opruntime.ir.arithmetic import Arithmetic
 from opruntime.ir.dims import Dim
@@ -27,14 +27,24 @@ class UnknownRankError(Error):
 class Value(Arithmetic):
     """A graph input, a constant or a node's output."""
 
-    __slots__ = ("builder", "contents", "is_constant", "is_weight", "name", "name_is_final", "producer", "type")
+    __slots__ = (
+        "builder",
+        "contents",
+        "is_comparison",
+        "is_constant",
+        "is_weight",
+        "name",
+        "name_is_final",
+        "producer",
+        "type",
+    )
 
     def __init__(self, builder: Builder, name: str, type_: Type, contents: np.ndarray | None = None) -> None:
         self.builder, self.name, self.type = builder, name, type_
         self.contents = contents
         """A constant's data, or what is known of a small tensor: for a shape vector, an object array of sizes."""
         self.producer: Node | None = None
-        self.is_constant = self.is_weight = self.name_is_final = False
+        self.is_constant = self.is_weight = self.name_is_final = self.is_comparison = False
 
     @property
     def tensor_type(self) -> TensorType:
@@ -156,6 +166,21 @@ class Metadata:
     """Declared types, by name. They can be wrong, so they only stand in for what inference left open."""
 
 
+class _Weights(dict[str, np.ndarray]):
+    """A dict that refuses changes, which would not reach the graph. Its copies are plain dicts."""
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise UsageError(
+            "a Graph never changes, so its weights cannot be written; use graph.with_weights({name: array}) for a "
+            "new graph, or dict(graph.weights) for a copy"
+        )
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """A computation, with its nodes in an order that can run. It never changes; passes make new graphs."""
@@ -178,7 +203,7 @@ class Graph:
     def weights(self) -> dict[str, np.ndarray]:
         """The named constants and the inputs' defaults: what an ONNX file calls initializers."""
         named = {value.name: value.const for value in self.constants if value.is_weight and value.const is not None}
-        return {**named, **self.defaults}
+        return _Weights({**named, **self.defaults})
 
     @functools.cached_property
     def arrays(self) -> Sequence[np.ndarray]:

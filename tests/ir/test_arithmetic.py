@@ -1,6 +1,8 @@
 """Python's operators and indexing mean on values what they mean on arrays."""
 
+import copy
 import operator
+import pickle
 
 import numpy as np
 import pytest
@@ -102,3 +104,49 @@ def test_mistakes(function, message):
     b = opruntime.Builder()
     with pytest.raises(opruntime.Error, match=message):
         function(b.input("x", np.float32, [2, 3]), b.input("i", np.int64, []))
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int32, np.int64, np.float32])
+@pytest.mark.parametrize("other", [1, -100, 156.0, 0.5, True, np.int64(2), [0, 1, 300, 2], np.array([0, 1.5, 156, 2])])
+def test_equality_with_data_builds_the_comparison(dtype, other):
+    x = np.array([0, 1, 156, 2]).astype(dtype)
+
+    def forms(x):
+        return [x == other, x != other, other == x, other != x]
+
+    for actual, expected in zip(run(lambda b, x: forms(x), x), forms(x)):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_equality_with_anything_else_is_identity():
+    b = opruntime.Builder()
+    x, y, words = b.input("x", np.float32, [2]), b.input("y", np.float32, [2]), b.input("words", object, [2])
+    for other in (y, None, "x", [y], (x, None), object(), {}):
+        assert (x == other, x != other) == (False, True)
+    assert x in [None, y, x]
+    assert {x: 1, y: 2}[y] == 2
+    assert not b.nodes
+    assert (words != "pad").dtype == bool
+
+
+def test_a_comparison_is_not_a_python_bool():
+    b = opruntime.Builder()
+    x = b.input("x", np.float32, [2])
+    for condition in (x == 0, x != 0, x < 0, (x > 0) & (x <= 1)):
+        with pytest.raises(opruntime.Error, match="neither true nor false"):
+            bool(condition)
+    assert b.input("mask", bool, [2])
+    opruntime.Builder.from_graph(opruntime.grad(b.build(y=b.Where(x != 0, x, 1)), "y", "x"))
+
+
+def test_weights_refuse_changes_and_copy_as_dicts():
+    b = opruntime.Builder()
+    weights = b.build(y=-b.constant(np.float32(2), "w")).weights
+    changes = [("__setitem__", "w", 1), ("__delitem__", "w"), ("update", {}), ("pop", "w"), ("__ior__", {}), ("clear",)]
+    for method, *arguments in changes:
+        with pytest.raises(opruntime.Error, match="with_weights"):
+            getattr(weights, method)(*arguments)
+    assert isinstance(weights, dict)
+    for twin in (weights.copy(), copy.copy(weights), weights | {}, {} | weights, pickle.loads(pickle.dumps(weights))):
+        assert twin == weights == {"w": 2}
+        twin["w"] = 3
