@@ -106,7 +106,8 @@ def _session(graph, threads, folded_bytes):
 
 
 def _check_case(graph, plain, tuned, feeds, tally):
-    if signal.getitimer(signal.ITIMER_PROF)[0]:  # a supervised run's watchdog starts again
+    # A supervised run's watchdog starts again. Windows has none.
+    if hasattr(signal, "getitimer") and signal.getitimer(signal.ITIMER_PROF)[0]:
         signal.setitimer(signal.ITIMER_PROF, _PATIENCE)
     before = {name: x.tobytes() for name, x in feeds.items()}
     expected, actual = _outcome(plain.run, None, feeds), _outcome(tuned.run, None, feeds)
