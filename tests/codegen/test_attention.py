@@ -7,7 +7,7 @@ import pytest
 
 import opruntime
 from opruntime.codegen import machine
-from tests.support import assert_close, assert_tiers_agree, normal, run, run_graph
+from tests.support import assert_close, assert_tiers_agree, make_graph, normal, run, run_graph
 
 
 def floats(*shape, seed=0):
@@ -141,3 +141,9 @@ def test_tensor_scatter(generated, axis, mode):
 def test_rows_outside_the_cache_are_an_error(generated):
     with pytest.raises(opruntime.Error, match="outside a cache"):
         run(lambda b, *x: b.TensorScatter(*x), floats(1, 4, 8), floats(1, 2, 8), np.array([3]), kernels="auto")
+
+
+def test_the_lengths_of_an_attention_mask_are_summed_in_generated_code(generated):
+    mask = np.random.default_rng(0).integers(-(2**58), 2**58, (3, 37))
+    graph, feeds = make_graph(lambda b, x: [b.ReduceSum(x, [axis], keepdims=0) for axis in (0, 1)], mask, dynamic=True)
+    assert_close(opruntime.Session(graph, kernels="generated").run(None, feeds), [mask.sum(0), mask.sum(1)])

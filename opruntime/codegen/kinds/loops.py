@@ -210,7 +210,7 @@ class _Total:
         value, saw_nan = self._combine(self.total.value, self.running.value), self.saw_nan.value
         if across_lanes:
             value, saw_nan = value.fold(self._combine), saw_nan.any()
-        return self.k.select(saw_nan, math.nan, value).splat(self.lanes)
+        return (value if self.op == "sum" else self.k.select(saw_nan, math.nan, value)).splat(self.lanes)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime.codegen.fusion import FLOAT32_FUNCTIONS
 from opruntime.ir import Node, Value, dims, shapes
-from opruntime.ir.types import BFLOAT16, BOOL, FLOAT32, FLOAT64, HALVES
+from opruntime.ir.types import BFLOAT16, BOOL, FLOAT32, FLOAT64, HALVES, INT64
 from opruntime.lowering.context import Lowering
 from opruntime.lowering.expressions import Expression, Pending, apply, load, scalar
 from opruntime.lowering.registry import ELEMENTS, FLOATS, NUMBERS, lowers, unless
@@ -120,17 +120,13 @@ def _without_reduced_axes(r: Lowering, view: View, output: Value) -> View:
     return reshaped
 
 
-@lowers(
-    "ReduceSum",
-    "ReduceMean",
-    "ReduceMax",
-    "ReduceMin",
-    data_inputs=1,
-    refuses=unless(
-        lambda node: all(axes.const is not None for axes in node.operands[1:]), "its axes are only known in a run"
-    ),
-    kind="reduction",
+_unless_axes_are_known = unless(
+    lambda node: all(axes.const is not None for axes in node.operands[1:]), "its axes are only known in a run"
 )
+
+
+@lowers("ReduceSum", dtypes=FLOATS | {INT64}, data_inputs=1, refuses=_unless_axes_are_known, kind="reduction")
+@lowers("ReduceMean", "ReduceMax", "ReduceMin", data_inputs=1, refuses=_unless_axes_are_known, kind="reduction")
 def _reduction(r: Lowering, node: Node) -> View:
     x, listed = node.operands[0], node.input(1)
     axes = shapes.axis_indices(listed.items if listed else (), x.rank)  # type: ignore[arg-type]
