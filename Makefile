@@ -46,6 +46,7 @@ bench: $(VENV)/.installed-bench  ## Time opruntime against its peers; downloads 
 check-models: $(VENV)/.installed-bench  ## Hold real models to ONNX Runtime, and their gradients to PyTorch
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.converted_agreement
+	$(BIN)/python -m benchmarks.decoder_agreement
 	$(BIN)/python -m benchmarks.clients
 	$(BIN)/python -m benchmarks.gradient_agreement
 

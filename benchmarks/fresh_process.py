@@ -22,7 +22,8 @@ def compare_processes(
 
     Ours starts with a kernel cache that one earlier process has filled if `warm`, and with an empty one otherwise.
     """
-    MODELS[model].path()  # a download must not fall into a measurement
+    if model in MODELS:
+        MODELS[model].path()  # a download must not fall into a measurement
     row = Row(row_name)
     ours, theirs = [], []
     with tempfile.TemporaryDirectory() as caches:

@@ -48,6 +48,13 @@ def training_memory(runtime: str, name: str) -> float:
     return peak_megabytes()
 
 
+def decoder_memory(runtime: str, name: str) -> float:
+    from benchmarks import decoders
+
+    decoders.run_once(name, runtime)
+    return peak_megabytes()
+
+
 def mixed_lengths(runtime: str, name: str) -> float:
     """The total over 200 sentences of 4 to 127 tokens, after one run at a length that is not among them."""
     rng = np.random.default_rng(0)
@@ -60,7 +67,9 @@ def mixed_lengths(runtime: str, name: str) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-PROBES = {probe.__name__: probe for probe in (first_result, inference_memory, training_memory, mixed_lengths)}
+PROBES = {
+    probe.__name__: probe for probe in (first_result, inference_memory, training_memory, decoder_memory, mixed_lengths)
+}
 
 
 if __name__ == "__main__":
