@@ -80,6 +80,14 @@ def _logical(name: str) -> Callable[..., Value]:
     return build
 
 
+def called_by_package() -> bool:
+    """Whether the caller's caller is the package's own code, for which `==` and truth stay Python's.
+
+    It holds a size as an int or a Value and asks `size == 0`, and it tests for an optional input with `x and ...`.
+    """
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("opruntime.")
+
+
 def comparison(result: Value) -> Value:
     result.is_comparison = True
     return result
@@ -137,17 +145,17 @@ class Arithmetic:
     __le__, __ge__ = _ordering("LessOrEqual"), _ordering("GreaterOrEqual")
 
     def __eq__(self, other: Any) -> Any:
-        if other is None or isinstance(other, Arithmetic):
+        if other is None or isinstance(other, Arithmetic) or called_by_package():
             return self is other
         return NotImplemented if (equal := _equal(self, other)) is None else comparison(equal)
 
     def __ne__(self, other: Any) -> Any:
-        equal = self.__eq__(other)
-        return equal if equal is NotImplemented else not equal if isinstance(equal, bool) else ~equal
+        if other is None or isinstance(other, Arithmetic) or called_by_package():
+            return self is not other
+        return NotImplemented if (equal := _equal(self, other)) is None else ~comparison(equal)
 
     def __bool__(self) -> bool:
-        # The package's own `x and ...` asks whether an optional input is there, whatever computes it.
-        if self.is_comparison and not sys._getframe(1).f_globals.get("__name__", "").startswith("opruntime."):
+        if self.is_comparison and not called_by_package():
             raise UsageError(
                 "a comparison of Values is neither true nor false until the graph runs; combine comparisons with "
                 "&, | and ~, and choose with b.Where or b.If"
