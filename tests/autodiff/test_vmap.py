@@ -127,6 +127,23 @@ def test_pooling_indices_count_within_each_example():
     assert not fallbacks(check(pool_and_unpool, floats(3, 2, 2, 4, 6)))
 
 
+@pytest.mark.parametrize(("mapped", "bias"), [((0, 1, 2), (3, 5)), ((0,), (2, 1, 3, 5)), ((1, 3), (6, 3, 5))])
+def test_attention_stays_whole(mapped, bias):
+    shapes = (2, 4, 3, 8), (2, 2, 5, 8), (2, 2, 5, 8)
+    arrays = [floats(*(6,) * (i in mapped), *shape, seed=i) for i, shape in enumerate(shapes)]
+    graph = check(lambda b, *inputs: b.Attend(*inputs, None, [[3, 4, 5]]), *arrays, floats(*bias), mapped=mapped)
+    assert "Attend" in [node.op.name for node in graph.nodes]
+
+
+def test_rounding_stays_straight_through():
+    def rounded(b, x, scale):
+        return b.DequantizeLinear(b.QuantizeLinear(x, scale), scale)
+
+    x, scale = abs(floats(3, 4)), np.array(0.1, np.float32)
+    mapped = opruntime.vmap(make_graph(rounded, x[0], scale)[0], "x0")
+    assert_close(run_graph(opruntime.grad(mapped, "y0", "x0"), {"x0": x, "x1": scale})[1], np.ones_like(x))
+
+
 def guarded_root(b, x, other):
     root, negated = b.subgraph(), b.subgraph()
     return b.If(other > 0, then_branch=root.build(root.Sqrt(x)), else_branch=negated.build(negated.Neg(x)))

@@ -29,9 +29,9 @@ def vmap(graph: Graph, names: str | Iterable[str]) -> Graph:
     b.defaults = {name: array for name, array in graph.defaults.items() if graph.value(name) not in mapped}
     known.update((x, Operand(copy_of(b, x, {}), False)) for x in graph.constants if x not in mapped)
     given = dict(known)
-    first, *others = [value for value in mapped if isinstance(value.type, TensorType)] or [None]
-    count = b.Shape(known[first].value if first else b.SequenceAt(known[mapped[0]].value, 0), end=1)
-    known.update((value, Operand(_checked(b, known[value].value, count), True)) for value in others if value)
+    tensors = [value for value in mapped if isinstance(value.type, TensorType)]
+    count = b.Shape(known[tensors[0]].value if tensors else b.SequenceAt(known[mapped[0]].value, 0), end=1)
+    known.update((value, Operand(_checked(b, known[value].value, count), True)) for value in tensors[1:])
     nodes = needed_nodes(graph.nodes, graph.outputs)
     outputs = Batcher(count, draws_anew=True).add_nodes(b, nodes, known, graph.outputs)
     named = {old: _output(b, old, given.get(old, new), count) for old, new in dict(zip(graph.outputs, outputs)).items()}

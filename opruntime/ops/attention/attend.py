@@ -10,6 +10,7 @@ from opruntime.ir import Attribute, Builder, Dim, Parameter, Schema, TensorType,
 from opruntime.ir.schema import FLOATS, INDICES
 from opruntime.kernels.attention import attend
 from opruntime.ops.attention.heads import apply_scale, check_groups, check_rank, repeat_heads
+from opruntime.ops.batching import Batch
 from opruntime.ops.common import cast, check_broadcasts, int_vector, scalar, size_of, widen
 
 
@@ -142,6 +143,20 @@ def _expand(
     return in_stages(b, q, k, v, bias, visible, sinks, **attributes).y
 
 
+def _batch(batch: Batch) -> Value | None:
+    """The examples join the batch axis. A shared bias or table that broadcasts along it can stay as it is."""
+    if not batch.only(*range(6)):
+        return None
+    b, inputs, count = batch.b, {}, size_of(batch.b, batch.full(0), 1)
+    for position, (x, rank) in enumerate(zip(batch.node.inputs, (4, 4, 4, 4, 2, 2))):
+        if x is not None and (position < 3 or batch.mapped[position] or (x.rank == rank and x.dims[0] != 1)):
+            full = batch.aligned(position, rank)
+            if position >= 3:
+                full = b.Expand(full, int_vector(b, [count, *[1] * (rank - 1)]))
+            inputs[position] = batch.merged(full)
+    return batch.split(batch.apply(inputs)[0], count)
+
+
 register(
     "Attend",
     Schema(
@@ -167,4 +182,5 @@ register(
     kernel=_kernel,
     expand=_expand,
     flops="parts",
+    batch=_batch,
 )
