@@ -192,11 +192,16 @@ class Forms:
         name, (x, *others) = node.op.name, node.operands
         if name == "ReduceSumSquare" or (name == "MatMul" and self._is_squared_distance(node, degrees)):
             return 2
+        if name in ("MatMul", "Einsum") and len(others) == 1 and others[0] is x:  # a dot product with itself
+            left, _, right = node.attrs.get("equation", "").replace(" ", "").partition("->")[0].partition(",")
+            return 2 if left == right and (left or (x.has_rank and x.rank == 1)) else None
         if name in ("Pow", "Sqrt") and (exponent := _exponent(node) or 0) > 0:
             is_magnitude = exponent % 2 == 0 or self._made_by(x, "Abs", "Relu", "ReduceL2")
             return exponent * degrees.get(x, 1 if is_magnitude else 0)
         if name == "Mul":
             return self._degree_of_product(node, degrees)
+        if not any(operand in degrees for operand in node.operands):
+            return None
         if name in ("Add", "Sum", "Mean", "Max", "Concat", "Where", "Clip"):
             terms = others if name == "Where" else node.inputs[:2] if name == "Clip" else node.operands
             return min((degrees.get(term, 0) for term in terms if term and not _is_all(term, 0)), default=0)
@@ -206,7 +211,7 @@ class Forms:
         if name == "Pad" and (fill := node.input(2)) is not None and not _is_all(fill, 0):
             return None
         keeps_degree = name in _MOVES or name.endswith(("AveragePool", "MaxPool"))
-        keeps_degree |= name in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "CumSum")
+        keeps_degree |= name in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "CumSum")
         return degrees.get(x) if keeps_degree or name in ("Div", "Abs", "Relu", "Pad") else None
 
     def _degree_of_product(self, node: Node, degrees: Mapping[Value, float]) -> float | None:
@@ -219,10 +224,12 @@ class Forms:
         for factor in factors:
             twins[self._identity(factor, 3)].append(factor)
         found = []
+        if not any(len(same) > 1 or same[0] in degrees for same in twins.values()):
+            return None
         for factor, *repeats in twins.values():
             if factor in degrees or len(repeats) % 2:
                 found.append(degrees.get(factor, 1) * (1 + len(repeats)))
-            elif factor in self._active and factor.const is None:
+            elif factor in self._active if factor.const is None else not _is_weighting(factor):
                 return None
         return min(found, default=None)
 
