@@ -17,7 +17,7 @@ def interpret(graph, feeds):
     """Run each node's kernel, with no plan and so no simplifier."""
     arrays = {value: feeds.get(value.name, value.const) for value in (*graph.inputs, *graph.constants)}
     for node in graph.nodes:
-        results = numpy_kernel(node)(*(x and arrays[x] for x in node.inputs))
+        results = numpy_kernel(node)(*(None if x is None else arrays[x] for x in node.inputs))
         arrays.update(zip(node.outputs, results if isinstance(results, tuple) else [results]))
     return [arrays[value] for value in graph.outputs]
 
