@@ -27,19 +27,20 @@ def pack(values: np.ndarray, bits: int) -> np.ndarray:
 
 
 def pack_narrow(values: np.ndarray) -> np.ndarray:
-    """Rows of a 2-bit or 4-bit integer type, packed. Signed values are moved up by half of their range."""
-    bits = bit_width(values.dtype)
-    moved = values.view(np.uint8) ^ (0 if values.dtype.name.startswith("u") else 1 << bits - 1)
-    return pack(moved & (1 << bits) - 1, bits)
+    """Rows of an integer type of at most 8 bits, packed in bytes that are signed if it is."""
+    if (bits := bit_width(values.dtype)) == 8:
+        return values
+    packed = pack(values.view(np.uint8) & (1 << bits) - 1, bits)
+    return packed if values.dtype.name.startswith("u") else packed.view(np.int8)
 
 
 def unpack(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """The first `count` values of each row."""
+    """The first `count` values of each row, signed if the bytes are."""
     if bits == 8:
         return packed[:, :count]
-    values = np.empty((*packed.shape, 8 // bits), np.uint8)
+    values = np.empty((*packed.shape, 8 // bits), packed.dtype)
     for place, shift in enumerate(range(0, 8, bits)):
-        values[..., place] = packed >> shift & (1 << bits) - 1
+        values[..., place] = packed << 8 - bits - shift >> 8 - bits
     return values.reshape(len(packed), packed.shape[1] * 8 // bits)[:, :count]
 
 
@@ -51,6 +52,12 @@ class Layout:
     bits: int
     block_size: int
     levels: tuple[float, ...] | None = None
+    by_columns: int = 0
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """Of the quantised values."""
+        return self.shape[::-1] if self.by_columns else self.shape
 
     @property
     def blocks(self) -> int:
@@ -63,12 +70,16 @@ class Layout:
 class Matrix:
     def __init__(self, layout: Layout, data: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None) -> None:
         self._layout, rows = layout, layout.shape[0]
-        self._data, self._scales = data.reshape(rows, -1), scales.reshape(rows, -1)
+        self._data, self._scales = data.reshape(layout.stored_shape[0], -1), scales.reshape(rows, -1)
         self._zeros = None if zeros is None else zeros.reshape(rows, -1)
 
-    def rows(self, which: slice | np.ndarray, dtype: np.dtype) -> np.ndarray:
-        layout, length = self._layout, self._layout.shape[1]
-        values = unpack(self._data[which], layout.bits, length)
+    def rows(self, which: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        layout, per_byte = self._layout, 8 // self._layout.bits
+        if layout.by_columns:
+            shifts = (8 - layout.bits * (which % per_byte + 1)).astype(self._data.dtype)
+            values = (self._data[:, which // per_byte] << shifts >> 8 - layout.bits).T
+        else:
+            values = unpack(self._data[which], layout.bits, layout.shape[1])
         result = values.astype(dtype) if layout.levels is None else np.array(layout.levels, dtype)[values]
         if self._zeros is None:
             result -= layout.default_zero(self._data.dtype)
@@ -88,10 +99,11 @@ class Matrix:
         flat = a.reshape(math.prod(a.shape[:-1]), a.shape[-1]).astype(dtype, copy=False)
         y = memory.zeros((len(flat), count if transposed else length), dtype)
         for part in self._tiles(count):
+            rows = self.rows(np.arange(*part.indices(count)), dtype)
             if transposed:
-                y[:, part] = blas.matmul(flat, self.rows(part, dtype).T)
+                y[:, part] = blas.matmul(flat, rows.T)
             else:
-                y += blas.matmul(flat[:, part], self.rows(part, dtype))
+                y += blas.matmul(flat[:, part], rows)
         return y.reshape(*a.shape[:-1], y.shape[1]).astype(a.dtype, copy=False)
 
     def gather(self, indices: np.ndarray, fills_outside: bool) -> np.ndarray:

@@ -22,7 +22,8 @@ def product_session(operands, attributes, depth, **others):
 
 
 @pytest.mark.parametrize(
-    ("layout", "shape"), list(zip(LAYOUTS.values(), [(37, 4500), (2200, 33), (3, 5), (20, 2301), (37, 150), (70, 64)]))
+    ("layout", "shape"),
+    list(zip(LAYOUTS.values(), [(37, 4500), (2200, 33), (3, 5), (20, 2301), (37, 150), (71, 90), (70, 64)])),
 )
 def test_one_plan_serves_any_count_of_rows(generated, layout, shape):
     operands, attributes, matrix = quantised(shape, **layout)

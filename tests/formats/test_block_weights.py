@@ -7,6 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opruntime
+from opruntime.kernels import mapped_files
 from tests.formats.models import one_node, parse
 from tests.ops.test_block_quantisation import LAYOUTS, quantised
 from tests.support import assert_close, make_graph, normal, run_graph, run_onnxruntime
@@ -170,3 +171,17 @@ def test_the_accuracy_level_survives_export():
     assert [node.attrs["accuracy_level"] for node in graph.nodes] == [4]
     assert graph.metadata.fields["metadata_props"] == {"author": "someone"}
     assert opruntime.to_onnx(graph).graph.initializer == once.graph.initializer
+
+
+@pytest.mark.parametrize("columns", [120, 121])
+def test_narrow_weights_stay_in_their_file_unless_another_operator_needs_them(tmp_path, columns):
+    text = f"""g (float[3, 1600] x) => (float[3, {columns}] y, float[1600, {columns}] z) {{
+        d = DequantizeLinear<axis=0, block_size=32>(w, s) y = MatMul(x, d)
+        e = DequantizeLinear<axis=0, block_size=32>(v, s) z = Relu(e) }}"""
+    w = integers(ml_dtypes.int4, 1600, columns)
+    model, feeds = with_weights(text, w=w, v=w[::-1], s=floats(50, columns)), {"x": floats(3, 1600)}
+    onnx.save(model, tmp_path / "model.onnx")
+    graph = opruntime.load(tmp_path / "model.onnx")
+    assert_close(run_graph(graph, feeds, "auto"), run_onnxruntime(model, feeds))
+    assert (mapped_files.locate(graph.weights["w"]) is not None) == (columns % 2 == 0)
+    np.testing.assert_array_equal(graph.weights["v"], w[::-1])

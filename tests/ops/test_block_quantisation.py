@@ -7,11 +7,12 @@ import opruntime
 from tests.support import assert_close, assert_differentiates, normal, run
 
 
-def quantised(shape, bits=4, block_size=16, zeros=None, dtype=np.uint8, levels=None, seed=0):
+def quantised(shape, bits=4, block_size=16, zeros=None, dtype=np.uint8, levels=None, by_columns=0, seed=0):
     """The operands and attributes of a random matrix, and its values. `zeros` is None, "packed" or "float"."""
     rng, (rows, length) = np.random.default_rng([seed, *shape]), shape
     blocks = -(-length // block_size)
-    data = rng.integers(0, 256, (rows, -(-length * bits // 8)), np.uint8).view(dtype)
+    lines, each = shape[::-1] if by_columns else shape
+    data = rng.integers(0, 256, (lines, -(-each * bits // 8)), np.uint8).view(dtype)
     scales = rng.uniform(-1, 1, (rows, blocks)).astype(np.float32) / 2**bits
     points = {
         None: None,
@@ -20,18 +21,19 @@ def quantised(shape, bits=4, block_size=16, zeros=None, dtype=np.uint8, levels=N
     }[zeros]
 
     def field(packed, position):
-        column = packed[:, position * bits // 8].astype(int)
-        return column if bits == 8 else column >> position * bits % 8 & 2**bits - 1
+        value = packed[..., position * bits // 8].astype(int) >> position * bits % 8 & 2**bits - 1
+        return value - (value >> bits - 1 << bits) if dtype == np.int8 else value
 
     matrix = np.empty(shape)
     for k in range(length):
-        block, value = k // block_size, field(data, k)
+        block, value = k // block_size, field(data[k], np.arange(rows)) if by_columns else field(data, k)
         if zeros is None:
             zero = 0 if levels or dtype == np.int8 else 2 ** (bits - 1)
         else:
             zero = points[:, block] if zeros == "float" else field(points, block)
         matrix[:, k] = ((np.float32(levels)[value] if levels else value) - zero) * scales[:, block]
-    return (data, scales, points), {"shape": shape, "bits": bits, "block_size": block_size, "levels": levels}, matrix
+    attributes = {"shape": shape, "bits": bits, "block_size": block_size, "levels": levels, "by_columns": by_columns}
+    return (data, scales, points), attributes, matrix
 
 
 LAYOUTS = {
@@ -40,6 +42,7 @@ LAYOUTS = {
     "8 bits, float zeros": {"bits": 8, "zeros": "float", "block_size": 64},
     "signed, one block": {"bits": 8, "dtype": np.int8, "zeros": "packed", "block_size": 200},
     "odd blocks": {"block_size": 7, "zeros": "packed"},
+    "signed, by columns": {"dtype": np.int8, "by_columns": 1, "zeros": "float"},
     "levels": {"levels": tuple(normal(16).tolist())},
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from onnx import AttributeProto
 
 from opruntime.errors import Error
 from opruntime.formats.onnx import interface, opsets, structure
+from opruntime.formats.onnx.block_weights import deferral
 from opruntime.formats.onnx.block_weights.reading import read_block_weights
 from opruntime.formats.onnx.gradient import build_gradient
 from opruntime.formats.onnx.missing_opsets import implied_opset
@@ -80,12 +81,19 @@ class _Scope:
 
 
 def import_model(model: onnx.ModelProto, tensors: TensorReader) -> Graph:
-    return read_block_weights(_Importer(model, tensors).main_graph())
+    """Narrow weights are imported as stand-ins. If any is not then replaced by its bytes, it is decoded after all."""
+    packed = deferral.packed_initializers(model.graph, tensors)
+    while True:
+        graph = read_block_weights(_Importer(model, tensors, packed).main_graph(), packed)
+        left = {value.name for value in graph.constants if value.name in packed and value.dtype.kind not in "iu"}
+        if not left:
+            return graph
+        packed = {name: data for name, data in packed.items() if name not in left}
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, tensors: TensorReader) -> None:
-        self._model, self._tensors = model, tensors
+    def __init__(self, model: onnx.ModelProto, tensors: TensorReader, deferred: Collection[str]) -> None:
+        self._model, self._tensors, self._deferred = model, tensors, deferred
         self._functions = structure.Survey(model).functions
         self._expanded_nodes = 0
 
@@ -145,7 +153,10 @@ class _Importer:
         return self._finish_graph(scope, proto, initializers)
 
     def _initializers(self, proto: onnx.GraphProto) -> dict[str, np.ndarray]:
-        named = [(tensor.name, self._tensors.dense(tensor)) for tensor in proto.initializer]
+        named = [
+            (tensor.name, deferral.stand_in(tensor) if tensor.name in self._deferred else self._tensors.dense(tensor))
+            for tensor in proto.initializer
+        ]
         named += [(tensor.values.name, self._tensors.sparse(tensor)) for tensor in proto.sparse_initializer]
         arrays: dict[str, np.ndarray] = {}
         for name, array in named:

@@ -1,5 +1,6 @@
 """Tensors to read-only arrays and back, wherever their data is: in the message, lifted from the file, or beside it."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -40,6 +41,13 @@ class TensorReader:
         array.flags.writeable = False
         return array
 
+    def packed(self, tensor: onnx.TensorProto) -> np.ndarray | None:
+        """Its bytes as the file has them. None if it lists its values instead, or `dense` has a fault to report."""
+        with contextlib.suppress(Error, ValueError):
+            dtype = types.as_dtype(tensor.data_type)
+            return self._bytes(tensor, dtype, _checked_shape(tensor.dims, dtype))
+        return None
+
     def sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
         """The dense form. Indices are either flat positions or rows of coordinates."""
         values = self.dense(tensor.values)
@@ -62,22 +70,27 @@ class TensorReader:
         shape = _checked_shape(tensor.dims, dtype)
         if dtype == types.STRING:
             return np.array([item.decode() for item in tensor.string_data], object).reshape(shape)
+        if (data := self._bytes(tensor, dtype, shape)) is None:
+            return onnx.numpy_helper.to_array(tensor).reshape(shape)
+        if bit_width(dtype) < 8:
+            packed = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes())
+            return onnx.numpy_helper.to_array(packed)
+        array = data != 0 if dtype == types.BOOL else data.view(dtype)
+        if data.size < wire.LARGE or self._model_file is None:  # a large view of a file stays one, even if misaligned
+            array = np.require(array, requirements="A")
+        return array.reshape(shape)
+
+    def _bytes(self, tensor: onnx.TensorProto, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray | None:
         size = -(-math.prod(shape) * bit_width(dtype) // 8)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             data = self.external.read(tensor, size)
         elif raw := tensor.raw_data:
             data = self._lifted[raw] if len(raw) == 16 and raw in self._lifted else np.frombuffer(raw, np.uint8)
         else:
-            return onnx.numpy_helper.to_array(tensor).reshape(shape)
+            return None
         if data.size != size:
             raise Error(f"{dtype} of shape {list(shape)} takes {size:,} bytes, but it has {data.size:,}")
-        if bit_width(dtype) < 8:
-            packed = onnx.TensorProto(data_type=tensor.data_type, dims=shape, raw_data=data.tobytes())
-            return onnx.numpy_helper.to_array(packed)
-        array = data != 0 if dtype == types.BOOL else data.view(dtype)
-        if size < wire.LARGE or self._model_file is None:  # a large view of a file stays one, even if misaligned
-            array = np.require(array, requirements="A")
-        return array.reshape(shape)
+        return data
 
 
 def _checked_shape(sizes: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:

@@ -8,8 +8,9 @@ import numpy as np
 from opruntime.codegen.kinds.blocks import tiles
 from opruntime.codegen.kinds.blocks.activations import QuantiseArguments, QuantiseRows, words_in_group
 from opruntime.codegen.kinds.blocks.lookup import BlockLookup, BlockLookupArguments
-from opruntime.codegen.kinds.blocks.matrix import ONE_BLOCK, Format, MatrixArguments, Words, WordsArguments
+from opruntime.codegen.kinds.blocks.matrix import ONE_BLOCK, Format, MatrixArguments
 from opruntime.codegen.kinds.blocks.product import BlockProduct, BlockProductArguments, BlockProductSchedule, Dequantise
+from opruntime.codegen.kinds.blocks.words import ColumnsArguments, Words, WordsArguments, WordsOfColumns
 from opruntime.codegen.language import F32, I32
 from opruntime.codegen.schedules import Evenly, ceil_divide, parts_of
 from opruntime.ir import Node, Value, dims
@@ -55,10 +56,18 @@ def _matrix(r: Lowering, node: Node, in_panels: bool) -> tuple[Format, MatrixArg
         scale_dtype=scale_rows.dtype,
         width=tile.width if in_panels else 1,
     )
-    row_bytes = r.estimate(dims.product(data.dims)) // count
-    r.require(row_bytes >= packed_bytes(length, layout.bits), "a matrix whose rows are not known to be long enough")
-    group = format_.group or 1
-    words = _words(r, rows(data, row_bytes), packed_bytes(ceil_divide(length, group) * group, layout.bits))
+    lines, each = layout.stored_shape
+    line_bytes, group = r.estimate(dims.product(data.dims)) // lines, format_.group or 1
+    r.require(line_bytes >= packed_bytes(each, layout.bits), "a matrix whose rows are not known to be long enough")
+    stored, least_bytes = (
+        reshape(r, r.view(data), (lines, line_bytes)),
+        packed_bytes(-(-length // group) * group, layout.bits),
+    )
+    words = (
+        _from_columns(r, stored, count, least_bytes, layout.bits)
+        if layout.by_columns
+        else _words(r, stored, least_bytes)
+    )
     zeros = None
     if points is not None and is_float(points.dtype):
         zeros = placed(reshape(r, r.view(points), (count, layout.blocks)))
@@ -78,6 +87,17 @@ def _words(r: Lowering, rows: View, least_bytes: int) -> View:
     words = r.allocate(I32, [count, padded // 4])
     arguments = WordsArguments(source=rows, target=words, used=used, padded=padded)
     r.launch(Launch(Words(), arguments, Evenly(units=count, cycles_each=padded)), [words])
+    return words
+
+
+@per_region
+def _from_columns(r: Lowering, columns: View, count: int, least_bytes: int, bits: int) -> View:
+    """`count` rows of words, from the bytes of each column."""
+    words = r.allocate(I32, [count, ceil_divide(least_bytes, 4)], [1, 0])
+    arguments = ColumnsArguments(source=r.contiguous_last(columns), target=words, rows=count, length=columns.dims[0])
+    r.launch(
+        Launch(WordsOfColumns(bits), arguments, Evenly(units=words.dims[1], cycles_each=count * 8 // bits)), [words]
+    )
     return words
 
 

@@ -19,15 +19,16 @@ _BYTES = tensors("uint8", "int8")
 _MATRIX = (
     "W has the given `shape`, and each of its rows is cut into blocks of `block_size`, the last perhaps shorter. "
     "W = (quantised value - its block's zero point) * its block's scale. `data` holds the rows in turn, each a stream "
-    "of `bits` bits for a value, lowest first, and perhaps padding; it is uint8, or int8 for 8 signed bits. Zero "
-    "points are packed likewise, or are floats; without them they are the middle of the range. With `levels`, a "
-    "quantised value is an index into that list, and the zero point is 0 unless given."
+    "of `bits` bits for a value, lowest first, and perhaps padding; with `by_columns` it holds the columns so. It is "
+    "int8 if the values are signed. Zero points are packed by rows, or are floats; without them they are the middle of "
+    "the range. With `levels`, a quantised value is an index into that list, and the zero point is 0 unless given."
 )
 _LAYOUT = {
     "shape": Attribute("ints", required=True),
     "bits": Attribute("int", 4, choices=(2, 4, 8)),
     "block_size": Attribute("int", required=True),
     "levels": Attribute("floats"),
+    "by_columns": Attribute("int", 0, choices=(0, 1)),
 }
 _DATA, _ZEROS = Parameter("data", _BYTES), Parameter("zero_points", _BYTES | FLOATS, arity="optional")
 
@@ -44,13 +45,11 @@ def check_matrix(layout: Layout, data: Any, scales: Any, zeros: Any) -> None:
     """For values and arrays alike."""
     if len(layout.shape) != 2 or min(layout.shape) < 1 or layout.block_size < 1:
         raise Error(f"the matrix's shape {list(layout.shape)} and block size {layout.block_size} must be positive")
-    if layout.levels is not None and (len(layout.levels), layout.bits) != (16, 4):
-        raise Error("levels must list 16 numbers, for 4 bits")
-    if data.dtype.kind == "i" and layout.bits != 8:
-        raise Error(f"values of {layout.bits} bits must be packed in uint8")
-    (rows, length), size = layout.shape, _size(data)
-    if isinstance(size, int) and (size % rows or size // rows < packed_bytes(length, layout.bits)):
-        raise Error(f"{size} bytes do not hold {rows} rows of {length} values of {layout.bits} bits")
+    if layout.levels is not None and (len(layout.levels), layout.bits, data.dtype.kind) != (16, 4, "u"):
+        raise Error("levels must list 16 numbers, for 4 unsigned bits")
+    rows, (count, length), size = layout.shape[0], layout.stored_shape, _size(data)
+    if isinstance(size, int) and (size % count or size // count < packed_bytes(length, layout.bits)):
+        raise Error(f"{size} bytes do not hold {count} rows of {length} values of {layout.bits} bits")
     shapes.same_size(_size(scales), rows * layout.blocks, "the numbers of scales and of blocks")
     if zeros is not None and not is_float(zeros.dtype) and zeros.dtype != data.dtype:
         raise Error(f"the zero points are {zeros.dtype}, but the quantised values are {data.dtype}")
@@ -66,7 +65,9 @@ def unpacked(b: Builder, packed: Value, bits: int, rows: int, count: int) -> Val
     """The first `count` values of each row, as int32."""
     values = b.Cast(b.Reshape(packed, [rows, -1, 1]), to=np.int32)
     if bits < 8:
-        values = b.Mod(b.Div(values, np.int32(2) ** np.arange(0, 8, bits, dtype=np.int32)), 1 << bits)
+        half = 1 << bits - 1 if packed.dtype.kind == "i" else 0
+        shifted = b.Div(values + 256 if half else values, np.int32(2) ** np.arange(0, 8, bits, dtype=np.int32))
+        values = b.Mod(shifted + half, 1 << bits) - half if half else b.Mod(shifted, 1 << bits)
     return b.Slice(b.Reshape(values, [rows, -1]), [0], [count], [1])
 
 
@@ -80,7 +81,8 @@ def dequantised(
     def spread(per_block: Value) -> Value:
         return b.Gather(b.Reshape(cast(b, per_block, dtype), [rows, -1]), blocks, axis=1)
 
-    values = unpacked(b, data, layout.bits, rows, length)
+    values = unpacked(b, data, layout.bits, *layout.stored_shape)
+    values = b.Transpose(values, perm=[1, 0]) if layout.by_columns else values
     values = cast(b, values, dtype) if layout.levels is None else b.Gather(np.array(layout.levels, dtype), values)
     if zeros is not None and not is_float(zeros.dtype):
         zeros = unpacked(b, zeros, layout.bits, rows, layout.blocks)

@@ -14,9 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opruntime.codegen.arguments import Arguments, P, S
-from opruntime.codegen.kernel import Kernel, Task
-from opruntime.codegen.language import BOOL, F32, I32, I64, U8, Expr, Function, Pointer
-from opruntime.codegen.schedules import own_units
+from opruntime.codegen.language import BOOL, F32, I32, I64, Expr, Function, Pointer
 from opruntime.codegen.structs import Struct
 
 ONE_BLOCK = 1 << 30
@@ -26,7 +24,7 @@ _LONGEST_GROUP = 32  # sums of this many 4-bit products fit 16 bits
 
 
 class Format(Struct):
-    """Signed values are read as if they and their zero points were 128 higher."""
+    """Signed values are read as if they and their zero points were higher by `half` their range."""
 
     bits: int
     block_size: int
@@ -43,6 +41,15 @@ class Format(Struct):
     @property
     def per_byte(self) -> int:
         return 8 // self.bits
+
+    @property
+    def half(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def top_bits(self) -> int:
+        """Of each value in a word, as an int32."""
+        return sum(self.half << shift for shift in range(0, 32, self.bits)) - (1 << 32)
 
     @property
     def group(self) -> int | None:
@@ -107,8 +114,8 @@ class Rows:
         if format_.zeros == "packed":
             return self._field(self.zeros, block).to(F32)
         if format_.zeros == "float":
-            return self._entry(self.zeros, block) + 128 if format_.signed else self._entry(self.zeros, block)
-        return k.constant(0 if format_.levels else 1 << format_.bits - 1, F32, self.lanes)
+            return self._entry(self.zeros, block) + format_.half if format_.signed else self._entry(self.zeros, block)
+        return k.constant(0 if format_.levels else format_.half, F32, self.lanes)
 
     def level(self, quantised: Expr) -> Expr:
         """The number that a vector of quantised values stands for, before its zero point and scale."""
@@ -158,30 +165,9 @@ class Rows:
 
     def _word(self, base: Pointer, index: Expr) -> Expr:
         word = self._entry(base, index)
-        return word ^ -0x7F7F7F80 if self.format.signed else word  # the top bit of each byte
+        return word ^ self.format.top_bits if self.format.signed else word
 
     def _field(self, base: Pointer, position: Expr) -> Expr:
         format_ = self.format
         shift = (position % format_.per_word * format_.bits).to(I32)
         return self._word(base, position // format_.per_word) >> shift & (1 << format_.bits) - 1
-
-
-class WordsArguments(Arguments[S, P]):
-    source: P
-    target: P
-    used: S
-    padded: S
-    """The bytes in a row of each."""
-
-
-class Words(Kernel):
-    """Copies rows of bytes that are strided, or do not fill their last word, into whole words. A unit is a row."""
-
-    def emit(self, k: Task) -> None:
-        args = k.arguments(WordsArguments)
-        with k.loop(*own_units(k)) as row:
-            source, target = args.source.of(U8) + row * args.source.strides[0], args.target.of(U8) + row * args.padded
-            with k.loop(0, args.used) as i:
-                target[i] = source[i * args.source.strides[1]]
-            with k.loop(args.used, args.padded) as i:
-                target[i] = 0

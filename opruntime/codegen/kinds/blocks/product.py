@@ -33,13 +33,13 @@ class Dequantise(Struct, Routine):
         whole = count // per_word * per_word if format_.group else k.index(0)
         with k.loop(0, whole, per_word) as done:
             block = (start + done) // format_.block_size
-            for column in range(0, width, lanes):
-                rows = panel.select(column, lanes)
+            for first in range(0, width, lanes):
+                rows = panel.select(first, lanes)
                 word, scale = rows.word((start + done) // per_word), rows.scale(block)
                 offset = -rows.zero(block) * scale
                 for position in range(per_word):
                     level, factor = rows.in_place(word, position)
-                    (target + ((done + position) * width + column)).store(k.fma(level, scale * factor, offset))
+                    (target + ((done + position) * width + first)).store(k.fma(level, scale * factor, offset))
         with k.loop(whole, count) as done, k.loop(0, width, lanes) as column:
             (target + (done * width + column)).store(panel.select(column, lanes).across(start + done))
 

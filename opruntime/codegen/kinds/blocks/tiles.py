@@ -105,7 +105,7 @@ class ByteTile(BlockTile):
             self._prefetch(columns[0], group * self.group)
             a = [start + group * (words + 2) for start in starts]
             products, block = self._products(a, columns, group), group * self.group // format_.block_size
-            zeros = [column.zero(block) - 128 if self._centres else column.zero(block) for column in columns]
+            zeros = [column.zero(block) - format_.half if self._centres else column.zero(block) for column in columns]
             scales = [column.scale(block) for column in columns]
             for row, own_products, places in zip(a, products, sums):
                 scale, negated_sum = row.of(F32)[words], row.of(F32)[words + 1]
@@ -131,7 +131,7 @@ class ByteTile(BlockTile):
         """The value at this place of each byte."""
         bits = self.format.bits
         if bits == 8:
-            return word ^ -0x7F7F7F80 if self._centres else word
+            return word ^ self.format.top_bits if self._centres else word
         return word >> place * bits & 0x01010101 * ((1 << bits) - 1)
 
     def multiply_add(self, a: Expr, b: Expr, total: Expr) -> Expr:

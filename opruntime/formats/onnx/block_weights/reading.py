@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from opruntime.formats.onnx.block_weights.replacing import ROUNDED_ACTIVATIONS, Replacer, all_nodes
 from opruntime.ir import Builder, Graph, Node, Value, dims, shapes, types
-from opruntime.kernels import block_quantisation
+from opruntime.kernels.block_quantisation import Layout, pack, pack_narrow, unpack
 from opruntime.kernels.casting import bit_width
 from opruntime.kernels.quantisation import varying_axis
 from opruntime.ops.elementwise.common import scaled
@@ -23,42 +24,47 @@ class _Quantised:
     """A dequantised constant. The scales and zero points have its rank, with one entry for each block of `axis`."""
 
     node: Node
-    values: np.ndarray
+    shape: tuple[int, ...]
     scales: np.ndarray
     zeros: np.ndarray | None
     axis: int | None
     """None while one scale serves all of it."""
     block_size: int
+    by_columns: bool = False
+    """Whether it is the transpose of what the constant holds."""
 
-    def with_arrays(self, change: Any, **others: Any) -> "_Quantised":
-        zeros = None if self.zeros is None else change(self.zeros)
-        return dataclasses.replace(self, values=change(self.values), scales=change(self.scales), zeros=zeros, **others)
+    @property
+    def bits(self) -> int:
+        return bit_width(self.node.operands[0].dtype)
 
-    def transposed(self, order: Sequence[int]) -> "_Quantised":
-        return self.with_arrays(
-            lambda x: x.transpose(order), axis=None if self.axis is None else order.index(self.axis)
-        )
+    def transposed(self) -> "_Quantised":
+        zeros, axis = None if self.zeros is None else self.zeros.T, None if self.axis is None else 1 - self.axis
+        return _Quantised(self.node, self.shape[::-1], self.scales.T, zeros, axis, self.block_size, not self.by_columns)
 
-    def reshaped(self, shape: Sequence[int]) -> "_Quantised | None":
+    def reshaped(self, shape: tuple[int, ...]) -> "_Quantised | None":
         """Possible if its blocks stay whole, and along the last axis."""
-        if self.axis is None:
-            return self.with_arrays(lambda x: x.reshape(shape if x is self.values else [1] * len(shape)))
-        is_last = self.axis == self.values.ndim - 1
-        if not is_last or not shape or shape[-1] % self.block_size or self.values.shape[-1] % self.block_size:
+        is_whole = (
+            self.axis == len(self.shape) - 1 and shape and not math.gcd(shape[-1], self.shape[-1]) % self.block_size
+        )
+        if self.by_columns or not (self.axis is None or is_whole):
             return None
-        return self.with_arrays(lambda x: x.reshape(*shape[:-1], -1), axis=len(shape) - 1)
+        blocks, axis = ([1] * len(shape), None) if self.axis is None else ([*shape[:-1], -1], len(shape) - 1)
+        zeros = None if self.zeros is None else self.zeros.reshape(blocks)
+        return _Quantised(self.node, shape, self.scales.reshape(blocks), zeros, axis, self.block_size)
 
 
-def read_block_weights(graph: Graph) -> Graph:
+def read_block_weights(graph: Graph, deferred: Mapping[str, np.ndarray]) -> Graph:
+    """`deferred` has the bytes of the constants that are only stand-ins."""
     if not any(node.op.name == "DequantizeLinear" for node in all_nodes(graph)):
         return graph
-    reader = _Reader(graph)
+    reader = _Reader(graph, deferred)
     return reader.run() if any(map(reader.matrix_read_by, all_nodes(graph))) else graph
 
 
 class _Reader(Replacer):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, deferred: Mapping[str, np.ndarray]) -> None:
         super().__init__(graph)
+        self._deferred = {value: deferred[value.name] for value in graph.constants if value.name in deferred}
         properties = dict(graph.metadata.fields.get("metadata_props", {}))
         self._rounding = _listed(properties.pop(ROUNDED_ACTIVATIONS, "[]"))
         fields = {**graph.metadata.fields, "metadata_props": properties}
@@ -69,14 +75,14 @@ class _Reader(Replacer):
         if node.op.name not in ("MatMul", "Gemm", "Gather"):
             return None
         found = self._quantised(node.operands[node.op.name != "Gather"])
-        if found is None or found.values.ndim != 2:
+        if found is None or len(found.shape) != 2:
             return None
         if node.op.name == "Gather":
             return found if node.attrs["axis"] in (0, -2) and found.axis != 0 else None
         # Where both operands are dequantised bytes, a plan multiplies the integers.
         other = self._before_moving(node.operands[0]).producer
         is_static = other is not None and other.op.name == "DequantizeLinear" and not found.node.attrs["block_size"]
-        return None if is_static and bit_width(found.values.dtype) == 8 else found
+        return None if is_static and found.bits == 8 else found
 
     def _before_moving(self, value: Value) -> Value:
         node = self.source(value).producer
@@ -91,9 +97,11 @@ class _Reader(Replacer):
         if (found := self._quantised(node.operands[0])) is None:
             return None
         if node.op.name == "Transpose":
-            rank = found.values.ndim
-            return found.transposed(shapes.axis_indices(node.attrs["perm"] or reversed(range(rank)), rank))
-        return None if node.operands[1].const is None else found.reshaped(dims.evaluate_all(node.output.dims, {}))
+            is_swap = len(found.shape) == 2 and shapes.axis_indices(node.attrs["perm"] or (1, 0), 2) == (1, 0)
+            return found.transposed() if is_swap else None
+        return (
+            None if node.operands[1].const is None else found.reshaped(tuple(dims.evaluate_all(node.output.dims, {})))
+        )
 
     def replace(self, b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
         if (found := self.matrix_read_by(node)) is None:
@@ -103,7 +111,7 @@ class _Reader(Replacer):
             return b.BlockQuantizedGather(inputs[1], *operands, **attributes)
         a, attrs, is_flipped = inputs[0], node.attrs, bool(node.attrs.get("transB"))
         turns = found.axis == 0 or (found.axis is None and not is_flipped)
-        operands, attributes = self._packed(found.transposed([1, 0]) if turns else found)
+        operands, attributes = self._packed(found.transposed() if turns else found)
         level = 4 if self.source(found.node.operands[0]).name in self._rounding and not node.is_gradient else 0
         a = b.Transpose(a, perm=[1, 0]) if attrs.get("transA") else a
         y = b.BlockQuantizedMatMul(a, *operands, **attributes, transB=int(turns != is_flipped), accuracy_level=level)
@@ -112,21 +120,28 @@ class _Reader(Replacer):
 
     def _packed(self, found: _Quantised) -> tuple[list[Value | None], dict[str, Any]]:
         """The operands and attributes of a matrix whose blocks lie along its rows."""
-        values, bits = found.values, bit_width(found.values.dtype)
-        block_size = values.shape[1] if found.axis is None else found.block_size
-        per_block = len(values), -(-values.shape[1] // block_size)
+        block_size = found.shape[1] if found.axis is None else found.block_size
+        layout = Layout(found.shape, found.bits, block_size, by_columns=int(found.by_columns))
         sources = [self.source(x) for x in found.node.operands]
-        key = (*sources, values.shape, values.strides, block_size)
-        if key not in self._operands:
-            zeros = found.zeros
-            if zeros is None and values.dtype.name.startswith("u"):
-                zeros = np.zeros((), values.dtype)
-            arrays = [values, np.broadcast_to(found.scales, per_block)]
-            arrays += [] if zeros is None else [np.broadcast_to(zeros, per_block)]
-            arrays = [block_quantisation.pack_narrow(x) if bit_width(x.dtype) < 8 else x for x in arrays]
+        if (key := (*sources, layout)) not in self._operands:
+            zeros, per_block = found.zeros, (found.shape[0], layout.blocks)
+            if zeros is None and sources[0].dtype.name.startswith("u"):
+                zeros = np.zeros((), sources[0].dtype)
+            arrays = [self._bytes(sources[0], layout), np.broadcast_to(found.scales, per_block)]
+            arrays += [] if zeros is None else [pack_narrow(np.broadcast_to(zeros, per_block))]
             names = [*(x.name for x in sources), f"{sources[0].name}_zero_points"]
             self._operands[key] = [self.weight(array, name) for array, name in zip(arrays, names)]
-        return self._operands[key], {"shape": values.shape, "bits": bits, "block_size": block_size}
+        return self._operands[key], vars(layout)
+
+    def _bytes(self, values: Value, layout: Layout) -> np.ndarray:
+        """The file's own, unless its rows begin in the middle of bytes."""
+        assert values.const is not None
+        if values not in self._deferred:
+            return pack_narrow(values.const.reshape(layout.stored_shape))
+        data, (count, length) = self._deferred[values], layout.stored_shape
+        if length * layout.bits % 8:
+            data = pack(unpack(data[None], layout.bits, count * length).reshape(count, length), layout.bits)
+        return data.reshape(count, -1).view(np.uint8 if values.dtype.name.startswith("u") else np.int8)
 
 
 def _dequantised_by(node: Node) -> _Quantised | None:
@@ -150,7 +165,7 @@ def _dequantised_by(node: Node) -> _Quantised | None:
     else:
         return None
     return _Quantised(
-        node, values, scales.reshape(shape), None if zeros is None else zeros.reshape(shape), axis, block_size
+        node, values.shape, scales.reshape(shape), None if zeros is None else zeros.reshape(shape), axis, block_size
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from opruntime.formats.onnx.block_weights.replacing import ROUNDED_ACTIVATIONS, Replacer, all_nodes
 from opruntime.ir import Builder, Graph, Node, Value, types
 from opruntime.kernels.block_quantisation import Layout, unpack
-from opruntime.ops.common import cast, int_vector
+from opruntime.ops.common import int_vector
 from opruntime.ops.quantised.blocks import gather_or_zeros, layout_of
 
 _OPSET_FOR_BITS = {2: 25, 4: 21, 8: 21}
@@ -26,7 +26,7 @@ def write_block_weights(graph: Graph, newest_opset: int) -> Graph:
 class _Writer(Replacer):
     def __init__(self, graph: Graph, newest_opset: int) -> None:
         super().__init__(graph)
-        self._matrices: dict[Any, Value] = {}
+        self._matrices: dict[Any, tuple[Any, Any]] = {}
         self._keys = {node: self._key(node) for node in all_nodes(graph) if self._suits(node, newest_opset)}
         self.readers: dict[Any, list[Node]] = collections.defaultdict(list)
         for node, key in self._keys.items():
@@ -49,51 +49,51 @@ class _Writer(Replacer):
         if (key := self._keys.get(node)) is None:
             return None
         x, (data, scales, zeros, layout) = inputs[0], key
-        # ONNX Runtime finds its own product only in this form, and then always rounds the activations.
-        by_columns = all(_rounds(reader) and reader.attrs["transB"] for reader in self.readers[key])
+        # A matrix that came by columns stays so. Others become so only if their products may round their activations,
+        # which ONNX Runtime does to every product that it finds in this form.
+        may_round = all(_rounds(reader) and reader.attrs["transB"] for reader in self.readers[key])
+        by_columns = bool(layout.by_columns) or may_round
         if key not in self._matrices:
-            self._matrices[key] = self._dequantised(data, scales, zeros, layout, by_columns)
-        matrix = b.adopt(self._matrices[key])
-        if zeros is not None and types.is_float(zeros.dtype) and node.op.name == "BlockQuantizedGather":
-            offsets = b.Gather(
-                _offsets(b, layout, *inputs[1:]), np.arange(layout.shape[1]) // layout.block_size, axis=1
-            )
-            matrix = matrix - offsets
-        if node.op.name == "BlockQuantizedGather":
-            return (
-                gather_or_zeros(b, matrix, x, layout.shape[0]) if node.attrs["fills_outside"] else b.Gather(matrix, x)
-            )
-        y = x @ (b.Transpose(matrix, perm=[1, 0]) if node.attrs["transB"] and not by_columns else matrix)
+            matrix = self._dequantised(data, scales, zeros, layout, by_columns)
+            self._matrices[key] = matrix, self._offsets(data, scales, zeros, layout)
+        matrix, offsets = (value and b.adopt(value) for value in self._matrices[key])
+        if node.op.name == "BlockQuantizedMatMul":
+            y = x @ (b.Transpose(matrix, perm=[1, 0]) if node.attrs["transB"] != by_columns else matrix)
+            return y if offsets is None else y - _times_offsets(b, x, offsets, layout, node.attrs["transB"])
+        table = b.Transpose(matrix, perm=[1, 0]) if by_columns else matrix
+        if offsets is not None:
+            table = table - b.Gather(offsets, np.arange(layout.shape[1]) // layout.block_size, axis=1)
+        return gather_or_zeros(b, table, x, layout.shape[0]) if node.attrs["fills_outside"] else b.Gather(table, x)
+
+    def _offsets(self, data: Value, scales: Any, zeros: Any, layout: Layout) -> Value | None:
+        """What float zero points, which DequantizeLinear lacks, take from each block of signed values."""
         if zeros is None or not types.is_float(zeros.dtype):
-            return y
-        return y - _times_offsets(b, x, _offsets(b, layout, *inputs[1:]), layout, node.attrs["transB"])
+            return None
+        centred = zeros.const.astype(np.float32).ravel() - layout.default_zero(data.dtype)
+        return self.weight(
+            (centred * scales.const.ravel()).astype(scales.dtype).reshape(layout.shape[0], -1), zeros.name
+        )
 
     def _dequantised(self, data: Any, scales: Any, zeros: Any, layout: Layout, by_columns: bool) -> Value:
         """Values without integer zero points are written as signed, which needs none."""
-        (rows, length), bits = layout.shape, layout.bits
+        rows, bits = layout.shape[0], layout.bits
         has_zeros = zeros is not None and not types.is_float(zeros.dtype)
 
-        def integers(packed: Value, count: int) -> np.ndarray:
-            assert packed.const is not None
-            values = unpack(packed.const.reshape(rows, -1), bits, count)
-            if has_zeros or values.dtype == np.int8:
-                return values if bits == 8 else values.view(f"uint{bits}")
-            return (values ^ layout.default_zero(values.dtype)).view(f"int{bits}")
+        def integers(packed: Any, count: int, length: int) -> np.ndarray:
+            values = unpack(packed.const.reshape(count, -1), bits, length).view(np.uint8) & (1 << bits) - 1
+            if has_zeros and packed.dtype == np.uint8:
+                return values.view(f"uint{bits}")
+            return (values ^ layout.default_zero(packed.dtype)).view(f"int{bits}")
 
-        arrays = {data: integers(data, length), scales: scales.const.reshape(rows, -1)}
-        arrays |= {zeros: integers(zeros, layout.blocks)} if has_zeros else {}
+        values = integers(data, *layout.stored_shape)
+        arrays = {data: values.T if layout.by_columns else values, scales: scales.const.reshape(rows, -1)}
+        arrays |= {zeros: integers(zeros, rows, layout.blocks)} if has_zeros else {}
         operands = [self.weight(array.T if by_columns else array, x.name) for x, array in arrays.items()]
         return self.root.DequantizeLinear(*operands, axis=0 if by_columns else 1, block_size=layout.block_size)
 
 
 def _rounds(node: Node) -> bool:
     return node.attrs.get("accuracy_level") == 4
-
-
-def _offsets(b: Builder, layout: Layout, data: Value, scales: Value, zeros: Value) -> Value:
-    """What float zero points, which DequantizeLinear lacks, take from each block of signed values."""
-    scales, zeros = (b.Reshape(cast(b, x, scales.dtype), [layout.shape[0], -1]) for x in (scales, zeros))
-    return (zeros - layout.default_zero(data.dtype)) * scales
 
 
 def _times_offsets(b: Builder, a: Value, offsets: Value, layout: Layout, transposed: int) -> Value:

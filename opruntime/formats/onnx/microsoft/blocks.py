@@ -151,7 +151,7 @@ def _gather_block_quantized(
     if not (by_rows and is_whole and (is_packed or is_constant)):
         table = _dequantised_table(b, data, scales, zero_points, shape, along, bits, block_size)
         return gather_or_zeros(b, table, indices, shape[axis], axis, len(shape) - axis - 1)
-    if not is_packed:  # its default zero point is 0, which for signed values is the middle of the range
+    if not is_packed:  # its default zero point is 0, which is the middle of the range only if it is signed
         zero_points = zero_points and _repacked(b, zero_points)
         if zero_points is None and data.dtype.name.startswith("u"):
             count = block_quantisation.packed_bytes(-(-math.prod(shape[1:]) // block_size), bits)
