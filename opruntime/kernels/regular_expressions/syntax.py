@@ -52,7 +52,7 @@ _BOUNDARIES = {
     "^": Boundary(lambda before, _: before in ("", "\n")),
     "$": Boundary(lambda _, after: after in ("", "\n")),
 }
-_REST_OF_CHARACTER = [
+_REST_OF_CHARACTER: list[Tree] = [
     Repeat(Character(CONTINUATION.__eq__), 0, None),
     Boundary(lambda _, after: after != CONTINUATION),
 ]
