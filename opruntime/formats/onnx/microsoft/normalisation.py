@@ -67,7 +67,8 @@ def _lengths(b: Builder, ids: Value, mask: Value | None) -> Value:
     """The mask as Attention takes it: the number of tokens before each sequence's padding. Zeros without a mask."""
     if mask is None:
         return b.Expand(np.zeros(1, np.int32), b.Shape(ids, end=1))
-    return b.ReduceSum(cast(b, b.Equal(mask, 1), np.int32), [1], keepdims=0)
+    counts = b.ReduceSum(cast(b, b.Equal(mask, 1), FLOAT32), [1], keepdims=0)  # generated code sums only floats
+    return cast(b, counts, np.int32)
 
 
 def _segments(b: Builder, table: Value | None, ids: Value | None) -> Value | None:
