@@ -6,7 +6,7 @@ import pytest
 
 import opruntime
 from opruntime.ir import registry
-from tests.formats.microsoft.nodes import Draws, assert_as_onnxruntime, vendor_node
+from tests.formats.microsoft.nodes import Draws, assert_as_onnxruntime, assert_near, vendor_node
 from tests.formats.models import run
 from tests.support import assert_close, run_onnxruntime
 
@@ -253,6 +253,21 @@ def test_quantised_mean():
     inputs = [x, np.float32(0.5), np.uint8(4), np.float32(0.25), np.uint8(1)]
     model, feeds = vendor_node("QLinearReduceMean", inputs, {"axes": [1], "keepdims": 0})
     assert run(model, **feeds)[0].tolist() == [53, 195]
+
+
+def test_an_exported_int8_embedding_survives_onnxruntimes_optimiser():
+    b, table, ids = opruntime.Builder(), Draws(0).integers(np.int8, 5, 4), np.array([4, 0, 2])
+    rows = b.DequantizeLinear(b.Gather(table, b.input("ids", np.int64, [3])), np.float32(0.5), np.int8(3))
+    model = opruntime.to_onnx(b.build(y=b.Neg(b.Transpose(rows))))
+    (y,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"ids": ids})
+    assert_close(y, (3.0 - table[ids].T) / 2)
+
+
+@pytest.mark.parametrize("operator", ["FusedConv", "QGemm", "QLinearAdd", "QLinearConv", "EmbedLayerNormalization"])
+def test_translations_run_wholly_in_generated_code(operator):
+    model, feeds = vendor_node(operator, *MAKERS[operator](Draws(1)))
+    outputs = opruntime.Session(opruntime.load(model), kernels="generated").run(None, feeds)
+    assert_near(outputs, run_onnxruntime(model, feeds), 1e-5)
 
 
 X = np.ones((2, 2), np.float32)
