@@ -73,6 +73,12 @@ def _opset_for_types(graph: Graph) -> tuple[int, Value]:
     return next(opset for opset, last in _LAST_TYPE_OF_OPSET.items() if code <= last), by_dtype[latest]
 
 
+def _is_int8_lookup(node: Node) -> bool:
+    """From opset 21, ONNX Runtime's optimiser breaks a model that reshapes dequantised rows of an int8 table."""
+    source = node.operands[0].producer if node.op.name == "DequantizeLinear" else None
+    return source is not None and source.op.name == "Gather" and source.output.dtype == "int8"
+
+
 @dataclasses.dataclass(frozen=True)
 class _Standardiser:
     opset: int
@@ -83,6 +89,8 @@ class _Standardiser:
     def _replace(self, b: Builder, node: Node, inputs: Sequence[Value | None]) -> list[Value] | None:
         op = node.op
         if op.export is not None and (outputs := expand_node(b, node, inputs, op.export, self._replace)) is not None:
+            return outputs
+        if _is_int8_lookup(node) and (outputs := expand_node(b, node, inputs, rule=self._replace)) is not None:
             return outputs
         if not op.standard:
             if op.expand is not None:

@@ -170,18 +170,11 @@ def _expand_dequantize(
     return cast(b, _real_values(b, x, scale, zero, **layout), _real_dtype(scale, output_dtype))
 
 
-def _export_dequantize(b: Builder, x: Value, *parameters: Any, **attributes: int) -> Value | None:
-    """From opset 21, ONNX Runtime's optimiser breaks a model that reshapes dequantised rows of an int8 table."""
-    is_lookup = x.dtype == np.int8 and x.producer is not None and x.producer.op.name == "Gather"
-    return _expand_dequantize(b, x, *parameters, **attributes) if is_lookup else None
-
-
 register(
     "DequantizeLinear",
     infer=_infer_dequantize,
     kernel=_dequantize,
     expand=_expand_dequantize,
-    export=_export_dequantize,
     gradient=straight_through(lambda b, node, *inputs: _real_values(b, *inputs, **node.attrs)),
     quantised=True,
     axes=_axes,
