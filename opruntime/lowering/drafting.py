@@ -151,9 +151,10 @@ class Drafts:
         @functools.cache
         def operand(view: View) -> Expression:
             """One that is contiguous along another axis than the loop's is transposed first, not gathered."""
-            if axes and view.strides[axes[-1]] not in (0, 1) and not view.is_broadcast and 1 in view.strides:
-                turned = allocate(view.dtype, view.dims, order)
-                view = turned if self._transposed(view, turned) else view
+            if axes and view.strides[axes[-1]] not in (0, 1) and 1 in view.strides:
+                cells = view.restride([n if step != 0 else 1 for n, step in zip(view.dims, view.strides)], view.strides)
+                turned = allocate(view.dtype, cells.dims, order)
+                view = turned.restride(view.dims, turned.strides) if self._transposed(cells, turned) else view
             return load(view.along(axes or [None]))
 
         placed = target.along(axes or [None])
