@@ -92,6 +92,13 @@ class Lowering:
         recomputed = self._recomputation.expression(value, self._apply_rule) if may_recompute else None
         return recomputed or self.values.expression(value, sizes)
 
+    def before_cast(self, value: Value, dtypes: Collection[np.dtype] | None = None) -> View:
+        """The view that the value is a conversion of, such as a float16 input, if of these dtypes. Else its own."""
+        expression = self.expression(value, value.dims)
+        source = expression.arguments[0] if expression.op == "cast" else None
+        is_converted = source is not None and source.op == "load" and (dtypes is None or source.dtype in dtypes)
+        return source.payload if source and is_converted else self.view(value)
+
     def number(self, value: Any, dtype: np.dtype, sizes: Sequence[Dim]) -> Expression:
         """A number, a size or the view of one number, at every position."""
         if isinstance(value, dims.Size):

@@ -1,10 +1,11 @@
 """The pass that keeps float16 and bfloat16 intermediates in float32, so that nothing overflows between two nodes.
 
-A value is rounded only where the graph casts it, where it leaves as an output, and where a sequence, an optional or an
-operator of bits or types takes it.
+A value is rounded only where the graph casts it, where it leaves as an output or joins a cache that does, and where a
+sequence, an optional or an operator of bits or types takes it.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
@@ -37,17 +38,38 @@ def _convert(graph: Graph, input_dtypes: Sequence[np.dtype | None], rounds_outpu
         for x, dtype in zip(graph.inputs, input_dtypes)
     }
     b, copies = start_copy(graph, input_types)
-    copy_nodes(b, graph.nodes, copies, _convert_node)
+    copy_nodes(
+        b, graph.nodes, copies, functools.partial(_convert_node, _cache_updates(graph) if rounds_outputs else ())
+    )
     outputs = [(value, copy_of(b, value, copies)) for value in graph.outputs]
     return b.finish([_as_declared(b, old, new) if rounds_outputs else _wide(b, new) for old, new in outputs])
 
 
-def _convert_node(b: Builder, node: Node, inputs: Sequence[Value | None]) -> list[Value] | tuple[Value, ...] | None:
+def _cache_updates(graph: Graph) -> set[Node]:
+    """The nodes that only add rows to a cache of keys or values on its way from an input to an output.
+
+    They keep its type, or every step would convert all of it twice.
+    """
+    updates, inputs = set[Node](), set(graph.inputs)
+    for value in graph.outputs:
+        chain = []
+        while (node := value.producer) and node.op.kind == "move" and value not in inputs and len(node.operands) > 1:
+            chain.append(node)
+            value = node.operands[0]
+        adds_rows = any(_is_half(node.operands[1]) for node in chain)
+        if adds_rows and value in inputs and value.has_rank and value.rank > 3 and value.dtype == np.float16:
+            updates.update(chain)
+    return updates
+
+
+def _convert_node(
+    updates: Collection[Node], b: Builder, node: Node, inputs: Sequence[Value | None]
+) -> list[Value] | tuple[Value, ...] | None:
     if not has_halves([node]):
         return None
     if node.op.kind == "cast" and node.output.dtype != STRING:
         return [_convert_cast(b, node, inputs[0])]  # type: ignore[arg-type]
-    if _keeps_types(node):
+    if node in updates or _keeps_types(node):
         operands = [new and old and _as_declared(b, old, new) for old, new in zip(node.inputs, inputs)]
         return b.add_node(node.op, operands, node.attrs, len(node.outputs))
     # What a body captures it widens itself, so that a weight reaches it in 16 bits.

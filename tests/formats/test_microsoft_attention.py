@@ -220,3 +220,21 @@ def test_lengths_that_do_not_fit_are_errors(sizes, message, kernels):
 def test_a_quantised_cache_is_refused_by_name():
     with pytest.raises(opruntime.Error, match="k_quant_type"):
         decoder_layer(4, 6, 6, k_quant_type="PER_TENSOR")
+
+
+def test_a_float16_cache_is_read_as_it_is(generated):
+    draw, attributes = Draw(0), {"num_heads": 2, "kv_num_heads": 1}
+    inputs = [draw.floats(1, 9, 96), None, None, *draw.floats(2, 1, 1, 5, 24), np.array([13], np.int32), np.int32(14)]
+    inputs = [x.astype(np.float16) if x is not None and x.dtype.kind == "f" else x for x in inputs]
+    model, feeds = one_node("com.microsoft.GroupQueryAttention", 1, inputs, attributes, 3)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    session = opruntime.Session(opruntime.load(model))
+    for length in (9, 1):
+        feeds |= {
+            "x0": inputs[0][:, :length],
+            "x5": np.array([4 + length], np.int32),
+            "x6": np.array(5 + length, np.int32),
+        }
+        assert_close(session.run(None, feeds), run_onnxruntime(model, feeds), 2e-3)
+    casts = [step for step in session._trace(None, feeds) if "Cast" in (node.operator for node in step.nodes)]
+    assert {step.kernel for step in casts} >= {"ManyQueries"}

@@ -79,7 +79,7 @@ def _resize(r: Lowering, node: Node) -> View:
         r.require(
             all(each.fixed_taps for each in maps.values()), f"antialiasing more than {resampling.LONG_AXIS} cells"
         )
-        x = _before_cast(r, source)
+        x = r.before_cast(source) if source.dtype in FLOATS else r.view(source)
         passes = [[axis for axis in x.order if axis in maps]]
     else:
         x = r.view(source)
@@ -94,13 +94,6 @@ def _resize(r: Lowering, node: Node) -> View:
 def _shrinks_long_axis(r: Lowering, length: Dim, new_length: Dim) -> bool:
     is_short = dims.at_least(2 * new_length, length) or r.assumptions.at_least(resampling.LONG_AXIS, length)
     return not is_short and r.estimate(length) > 2 * r.estimate(new_length)
-
-
-def _before_cast(r: Lowering, value: Value) -> View:
-    """The view that the value is a conversion of, such as a float16 input, or else its own."""
-    expression = r.expression(value, value.dims)
-    is_converted = expression.op == "cast" and expression.arguments[0].op == "load" and value.dtype in FLOATS
-    return expression.arguments[0].payload if is_converted else r.view(value)
 
 
 def _after(lengths: Sequence[Dim], axes: Sequence[int], sizes: Sequence[Dim]) -> list[Dim]:

@@ -10,8 +10,10 @@ from opruntime.codegen import functions
 from opruntime.codegen.arguments import Address, Arguments, P, S
 from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.language import F32, I32, I64, Expr, Pointer
-from opruntime.codegen.machine import Machine
-from opruntime.codegen.schedules import Count, Schedule
+from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.schedules import Count, Schedule, ceil_divide
+
+LINE = CACHE_LINE // F32.itemsize
 
 LOWEST = float(np.finfo(np.float32).min)
 """Where a row's largest logit starts. Unlike -inf, it can be subtracted from a hidden key's."""
@@ -19,6 +21,11 @@ LOWEST = float(np.finfo(np.float32).min)
 _POWER_OF_TWO = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.00132647272)  # |x| <= 1 / 2
 _ROUNDING = 1.5 * 2**23 + 127  # adding it leaves a number's biased exponent in the last bits
 _NEGLIGIBLE = -70.0  # smaller weights are zero, since their products would be subnormal, and slow
+
+
+def in_lines(floats: int) -> int:
+    """Rounded up to whole cache lines, and so to whole vectors."""
+    return ceil_divide(floats, LINE) * LINE
 
 
 def tile_width(machine: Machine) -> int:
@@ -72,6 +79,8 @@ class AttentionKernel(Kernel):
 
     size: int
     value_size: int
+    stored: tuple[np.dtype, np.dtype]
+    """The dtypes of the keys and of the values."""
     scale: float
     softcap: float
     bias: Literal["none", "shared", "by row"]
@@ -120,14 +129,18 @@ class Head(NamedTuple):
     first: Pointer
     step: Expr
 
-    def row(self, key: Expr) -> Pointer:
-        return self.first + key * self.step
+    def load(self, key: Expr, at: int, mask: Expr | None) -> Expr:
+        return (self.first + key * self.step + at).load(key.k.machine.lanes(F32), mask).to(F32)
+
+    def prefetch(self, key: Expr, size: int, level: int) -> None:
+        for at in range(0, size, CACHE_LINE // self.first.dtype.itemsize):
+            (self.first + key * self.step + at).prefetch(level)
 
 
-def keys_and_values(k: Task, unit: Expr) -> list[Head]:
+def keys_and_values(k: Task, unit: Expr, dtypes: Sequence[np.dtype]) -> list[Head]:
     args = k.arguments(AttentionArguments)
     place = k.unravel(unit, [unit, args.shared_heads])
-    return [Head(x.of(F32) + k.dot(place, x.strides[:2]), x.strides[2]) for x in (args.k, args.v)]
+    return [Head(x.of(t) + k.dot(place, x.strides[:2]), x.strides[2]) for x, t in zip((args.k, args.v), dtypes)]
 
 
 def weight(x: Expr) -> Expr:

@@ -13,11 +13,13 @@ import numpy as np
 from opruntime.codegen.arguments import P, S
 from opruntime.codegen.kernel import Task
 from opruntime.codegen.kinds.attention.common import (
+    LINE,
     LOWEST,
     AttentionArguments,
     AttentionKernel,
     AttentionSchedule,
     Head,
+    in_lines,
     keys_and_values,
     most_few_rows,
     pieces,
@@ -25,7 +27,7 @@ from opruntime.codegen.kinds.attention.common import (
     weight,
 )
 from opruntime.codegen.language import F32, I64, Expr, Pointer
-from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.machine import Machine
 from opruntime.codegen.schedules import BoundCut, UnitCut, ceil_divide, own_units, share_evenly
 from opruntime.ir.dims import Dim
 
@@ -33,19 +35,14 @@ _BLOCK = 16  # keys that every row takes in turn, while they are in the first-le
 _WANTED_PARTS = 32  # over all heads
 _SHORTEST_PART = 64
 _MOST_SUMS = 8  # vectors of a row's result that are held in registers
-_LINE = CACHE_LINE // F32.itemsize
 _ONE = 1 << 16  # in the fixed point that counts prefetched keys
 
 # A partial result is a row's largest logit and a vector of sums of weights, each on a line, then its sums of values.
-_TOP, _TOTAL, _SUMS = 0, _LINE, 2 * _LINE
-
-
-def _padded(count: int) -> int:
-    return ceil_divide(count, _LINE) * _LINE
+_TOP, _TOTAL, _SUMS = 0, LINE, 2 * LINE
 
 
 def partials_size(machine: Machine, units: Dim, value_size: int) -> Dim:
-    return (units + _WANTED_PARTS) * most_few_rows(machine) * (_SUMS + _padded(value_size))
+    return (units + _WANTED_PARTS) * most_few_rows(machine) * (_SUMS + in_lines(value_size))
 
 
 class PartsCut(UnitCut[S, P]):
@@ -63,14 +60,14 @@ class FewQueriesSchedule(AttentionSchedule):
             cut = share_evenly(threads, self.units * self.rows, parts * (self.value_size + 20))
         else:
             cycles = self.keys / parts * (self.size + self.value_size) * 2  # mostly waiting for memory
-            cut = share_evenly(threads, self.units * parts, cycles, self.rows * _padded(self.size) * F32.itemsize)
+            cut = share_evenly(threads, self.units * parts, cycles, self.rows * in_lines(self.size) * F32.itemsize)
         return PartsCut(**vars(cut), parts=parts)
 
 
 def _partial(k: Task, value_size: int, part: Expr, row: Expr) -> Pointer:
     args = k.arguments(AttentionArguments)
     assert args.partials is not None
-    return args.partials.of(F32) + (part * args.rows + row) * (_SUMS + _padded(value_size))
+    return args.partials.of(F32) + (part * args.rows + row) * (_SUMS + in_lines(value_size))
 
 
 def _lane_sums(vectors: Sequence[Expr]) -> Expr:
@@ -91,9 +88,7 @@ class _Prefetcher:
         self._head, self._size, self._step, self._key = head, size, step, first.k.variable(first * _ONE)
 
     def advance(self) -> None:
-        row = self._head.row(self._key.value >> 16)
-        for at in range(0, self._size, _LINE):
-            (row + at).prefetch()
+        self._head.prefetch(self._key.value // _ONE, self._size, level=1)
         self._key.value += self._step
 
 
@@ -113,7 +108,7 @@ class FewQueries(AttentionKernel):
                     biases[row] = query.bias.address
                 low.value, high.value = k.at_most(low.value, query.start), k.at_least(high.value, query.stop)
                 for at, mask in pieces(k, self.size):
-                    (scaled + row * _padded(self.size) + at).store((query.q + at).load(lanes, mask) * self.scale)
+                    (scaled + row * in_lines(self.size) + at).store((query.q + at).load(lanes, mask) * self.scale)
                 partial[_TOP] = LOWEST
                 for at in (_TOTAL, *range(_SUMS, _SUMS + self.value_size, lanes)):
                     (partial + at).store(k.constant(0, F32, lanes))
@@ -121,7 +116,7 @@ class FewQueries(AttentionKernel):
             length = ((high.value - low.value) // cut.parts + lanes) // lanes * lanes
             first = low.value + rank * length
             last = k.at_most(first + length, high.value)
-            keys, values = keys_and_values(k, unit)
+            keys, values = keys_and_values(k, unit, self.stored)
             with k.loop(first, last, _BLOCK) as block:
                 coming_values = _Prefetcher(values, self.value_size, block + lead, pace)
                 coming_keys = _Prefetcher(keys, self.size, k.at_most(block + _BLOCK, last) + lead, pace)
@@ -132,7 +127,7 @@ class FewQueries(AttentionKernel):
                         partial, own = _partial(k, self.value_size, part, row), logits + (0 - start)
                         bias = None if self.bias == "none" else k.at(biases[row], F32)
                         top = self._score(
-                            k, scaled + row * _padded(self.size), keys, bias, own, start, stop, coming_values
+                            k, scaled + row * in_lines(self.size), keys, bias, own, start, stop, coming_values
                         )
                         fading = self._weigh(k, partial, own, start, stop, top)
                         self._add_values(k, partial + _SUMS, values, own, start, stop, fading, coming_keys)
@@ -154,10 +149,10 @@ class FewQueries(AttentionKernel):
         with k.loop(start, stop, lanes) as first:
             products = []
             for lane in range(lanes):
-                key = keys.row(k.at_most(first + lane, stop - 1))
+                key = k.at_most(first + lane, stop - 1)
                 total = k.constant(-0.0, F32, lanes)
                 for factor, (at, mask) in zip(factors, spans):
-                    total = k.fma(factor, (key + at).load(lanes, mask), total)
+                    total = k.fma(factor, keys.load(key, at, mask), total)
                 products.append(total)
                 coming.advance()
             scores, is_real = self.capped(_lane_sums(products)), k.first_lanes(stop - first, lanes)
@@ -198,7 +193,7 @@ class FewQueries(AttentionKernel):
             held = [k.variable((sums + at).load(lanes) * fading) for at, _ in own]
             with k.loop(start, stop) as key:
                 for total, (at, mask) in zip(held, own):
-                    total.value = k.fma(weights[key], (values.row(key) + at).load(lanes, mask), total.value)
+                    total.value = k.fma(weights[key], values.load(key, at, mask), total.value)
                 if first == 0:
                     coming.advance()
             for total, (at, _) in zip(held, own):

@@ -19,6 +19,7 @@ from opruntime.codegen.kinds.attention.common import (
     Head,
     any_above,
     first_above,
+    in_lines,
     keys_and_values,
     most_few_rows,
     pieces,
@@ -28,7 +29,7 @@ from opruntime.codegen.kinds.attention.common import (
 )
 from opruntime.codegen.kinds.transpose import transposed
 from opruntime.codegen.language import F32, I32, I64, Expr, Pointer
-from opruntime.codegen.machine import CACHE_LINE, Machine
+from opruntime.codegen.machine import Machine
 from opruntime.codegen.schedules import BoundCut, Cut, ceil_divide, task_count
 
 HIDING = -1e30
@@ -36,7 +37,6 @@ HIDING = -1e30
 
 _BLOCK = 96  # keys; a multiple of each machine's lanes and of its tile's height
 _MOST_TILES = 16  # in a task, which copies each block of keys once for all of them
-_LINE = CACHE_LINE // F32.itemsize
 
 
 def _height(machine: Machine) -> int:
@@ -44,16 +44,12 @@ def _height(machine: Machine) -> int:
     return 12 if machine.has_avx512 else 6
 
 
-def _padded(count: int) -> int:
-    return ceil_divide(count, _LINE) * _LINE
-
-
 def _tile_floats(machine: Machine, size: int, value_size: int) -> int:
-    return tile_width(machine) * (_padded(size) + _padded(value_size) + 7)
+    return tile_width(machine) * (in_lines(size) + in_lines(value_size) + 7)
 
 
 def _block_floats(machine: Machine, size: int, value_size: int) -> int:
-    return _BLOCK * (_padded(size) + _padded(value_size) + tile_width(machine))
+    return _BLOCK * (in_lines(size) + in_lines(value_size) + tile_width(machine))
 
 
 class _Tile:
@@ -62,8 +58,8 @@ class _Tile:
     def __init__(self, k: Task, kernel: AttentionKernel, index: Expr) -> None:
         width, sizes = tile_width(k.machine), (kernel.size, kernel.value_size)
         self.queries = k.scratch.of(F32) + (_block_floats(k.machine, *sizes) + index * _tile_floats(k.machine, *sizes))
-        self.sums = self.queries + _padded(kernel.size) * width
-        self.tops = self.sums + _padded(kernel.value_size) * width
+        self.sums = self.queries + in_lines(kernel.size) * width
+        self.tops = self.sums + in_lines(kernel.value_size) * width
         self.totals = self.tops + width
         self.starts, self.stops = (self.tops + 2 * width).of(I32), (self.tops + 3 * width).of(I32)
         self.biases = (self.tops + 4 * width).of(I64)
@@ -133,9 +129,9 @@ class ManyQueries(AttentionKernel):
             self._begin(k, tile, unit, first_row + index * width)
             low.value, high.value = k.at_most(low.value, tile.bounds[0]), k.at_least(high.value, tile.bounds[1])
 
-        heads, keys = keys_and_values(k, unit), k.scratch.of(F32)
-        values = keys + _BLOCK * _padded(self.size)
-        scores = values + _BLOCK * _padded(self.value_size)
+        heads, keys = keys_and_values(k, unit, self.stored), k.scratch.of(F32)
+        values = keys + _BLOCK * in_lines(self.size)
+        scores = values + _BLOCK * in_lines(self.value_size)
         # Blocks start at multiples of their length, so that a row's sums do not depend on which tiles share its task.
         with k.loop(low.value // _BLOCK * _BLOCK, high.value, _BLOCK) as block:
             for head, copy, size in zip(heads, (keys, values), (self.size, self.value_size)):
@@ -175,7 +171,7 @@ class ManyQueries(AttentionKernel):
         sinks = _load(tile.totals)
         tops = [k.at_least(sink, LOWEST) for sink in sinks]
         _store(tile.tops, tops, [weight(sink - top) for sink, top in zip(sinks, tops)])
-        with k.loop(0, _padded(self.value_size) * width, lanes) as at:
+        with k.loop(0, in_lines(self.value_size) * width, lanes) as at:
             (tile.sums + at).store(k.constant(0, F32, lanes))
         with k.loop(0, width, lanes) as row, k.loop(0, self.size, lanes) as at:
             mask = k.first_lanes(self.size - at, lanes) if self.size % lanes else None
@@ -200,17 +196,14 @@ class ManyQueries(AttentionKernel):
 
     def _copy_block(self, k: Task, head: Head, copy: Pointer, size: int, block: Expr, stop: Expr) -> None:
         """Side by side, the rows do not evict each other, whatever their stride. Those past `stop` repeat the last."""
-        lanes, height = k.machine.lanes(F32), _height(k.machine)
-        with k.loop(0, k.at_most(stop - block + height, _BLOCK)) as key:
-            row = head.row(k.at_most(block + key, stop - 1))
+        with k.loop(0, k.at_most(stop - block + _height(k.machine), _BLOCK)) as key:
             for at, mask in pieces(k, size):
-                (copy + key * _padded(size) + at).store((row + at).load(lanes, mask))
-            for at in range(0, size, _LINE):
-                (head.row(block + key + _BLOCK) + at).prefetch(level=2)
+                (copy + key * in_lines(size) + at).store(head.load(k.at_most(block + key, stop - 1), at, mask))
+            head.prefetch(block + key + _BLOCK, size, level=2)
 
     def _score(self, k: Task, tile: _Tile, keys: Pointer, scores: Pointer, start: Expr, stop: Expr) -> None:
         lanes, width, height = k.machine.lanes(F32), tile_width(k.machine), _height(k.machine)
-        zeros, pitch = [[k.constant(0, F32, lanes)] * (width // lanes)] * height, _padded(self.size)
+        zeros, pitch = [[k.constant(0, F32, lanes)] * (width // lanes)] * height, in_lines(self.size)
         with k.loop(start // height * height, stop, height) as first:
             own = keys + first * pitch
             sums = _multiply(k, zeros, lambda key, column: (own + column)[key * pitch], tile.queries, 0, self.size)
@@ -259,7 +252,7 @@ class ManyQueries(AttentionKernel):
     def _add_values(
         self, k: Task, tile: _Tile, values: Pointer, weights: Pointer, start: Expr, stop: Expr, fading: Sequence[Expr]
     ) -> None:
-        width, height, pitch = tile_width(k.machine), _height(k.machine), _padded(self.value_size)
+        width, height, pitch = tile_width(k.machine), _height(k.machine), in_lines(self.value_size)
 
         def add(first: Expr | int, count: int) -> None:
             lines, own = tile.sums + first * width, values + first
@@ -274,7 +267,7 @@ class ManyQueries(AttentionKernel):
 
     def _finish(self, k: Task, tile: _Tile, unit: Expr, first_row: Expr) -> None:
         args, lanes, width = k.arguments(AttentionArguments), k.machine.lanes(F32), tile_width(k.machine)
-        turned, pitch = k.scratch.of(F32), _padded(self.value_size)  # the blocks are done with
+        turned, pitch = k.scratch.of(F32), in_lines(self.value_size)  # the blocks are done with
         with k.loop(0, width, lanes) as row, k.loop(0, self.value_size, lanes) as at:
             lines = [(tile.sums + (at + offset) * width + row).load(lanes) for offset in range(lanes)]
             for offset, vector in enumerate(transposed(lines)):
