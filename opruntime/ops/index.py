@@ -76,6 +76,7 @@ MODULES = {
     "Elu": ["elementwise.activations"],
     "Equal": ["elementwise.logic"],
     "Erf": ["elementwise.unary"],
+    "EvictRows": ["attention.eviction"],
     "Exp": ["elementwise.unary"],
     "Expand": ["movement.joining"],
     "Expm1": ["elementwise.unary"],

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import opruntime
+from opruntime.runtime.executor import executable
 from tests.formats.models import one_node
 from tests.support import assert_close, assert_exports, run_graph, run_onnxruntime
 
@@ -238,3 +239,37 @@ def test_a_float16_cache_is_read_as_it_is(generated):
         assert_close(session.run(None, feeds), run_onnxruntime(model, feeds), 2e-3)
     casts = [step for step in session._trace(None, feeds) if "Cast" in (node.operator for node in step.nodes)]
     assert {step.kernel for step in casts} >= {"ManyQueries"}
+
+
+@pytest.mark.parametrize(("batch", "slack"), [(1, 0), (1, 3), (2, 1)])
+def test_a_window_slides_in_a_stream_as_it_does_by_hand(generated, monkeypatch, batch, slack):
+    draw, attributes = Draw(0), {"local_window_size": 6, "sliding_window_cache": 1, "num_heads": 2, "kv_num_heads": 2}
+    inputs = [draw.floats(batch, 4, 48), None, None, *np.zeros((2, batch, 2, 6 + slack, 8), np.float32)]
+    inputs += [np.zeros(batch, np.int32), np.int32(0), *[None] * 9, np.zeros(batch, np.int32)]
+    model, feeds = one_node("com.microsoft.GroupQueryAttention", 1, inputs, attributes, 3)
+    model.graph.input[0].type.tensor_type.shape.dim[1].dim_param = "length"
+    session, by_hand = (opruntime.Session(opruntime.load(model), kernels=kernels) for kernels in ("auto", "numpy"))
+    stream, state = session.stream({"x3": "y1", "x4": "y2"}), {name: feeds[name] for name in ("x3", "x4")}
+    tokens, memories = np.zeros(batch, np.int32), []
+    for step in range(45):
+        length = {0: 4, 20: 11, 30: 250, 35: 400, 36: 400, 37: 400}.get(step, 1)
+        fresh = draw.ints(length // 2, length, batch) if batch > 1 or step == 20 else np.int32([length])
+        tokens = tokens + fresh
+        feeds = {"x0": draw.floats(batch, length, 48), "x5": tokens - 1, "x6": np.int32(tokens.max()), "x16": fresh}
+        if step == 15:  # a run that fails after it has evicted
+            with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+                patch.setattr(executable.Executable, "run", failing(executable.Executable.run))
+                stream.run(["y0"], feeds)
+            assert_close(list(stream.state.values()), list(state.values()))
+        (y,), (expected, *presents) = (
+            stream.run(["y0"], feeds | ({} if step else state)),
+            by_hand.run(None, feeds | state),
+        )
+        state = dict(zip(state, presents))
+        assert_close([y, *stream.state.values()], [expected, *presents])
+        memories.append(stream._held[0]["x3"].base)
+    assert batch > 1 or all(memory is memories[10] for memory in memories[10:30])
+
+
+def failing(run):
+    return lambda *given, **named: (run(*given, **named), 1 / 0)

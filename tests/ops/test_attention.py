@@ -34,6 +34,16 @@ GRADIENT_CASES = {
         *(Q, K, V, normal(3, 9), normal(2, 2, 4, 6), normal(2, 2, 4, 7)),
     ),
     "valid keys": (with_valid_keys(is_causal=1), Q, K, V, np.array([2, 5])),
+    "sinks": (
+        lambda b, q, k, v, *rest: b.Attend(q, k, v, None, *rest, softcap=2.0),
+        Q,
+        K,
+        V,
+        POSITIONS - 1,
+        POSITIONS + 2,
+        normal(4),
+    ),
+    "evicted rows": (lambda b, x, counts: b.EvictRows(x, counts, [3]), K, np.array([2, 0])),
     "flex": (flex, Q, K, V, normal(3, 5)),
     "rotary": (call("RotaryEmbedding"), Q, normal(5, 3), normal(5, 3, seed=1), POSITIONS),
     "rotary partial": (

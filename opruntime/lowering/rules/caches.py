@@ -40,6 +40,11 @@ def growth_axis(node: Node) -> int | None:
     return zero_padded_axis(node) if node.op.name == "Pad" else None
 
 
+def evicts(node: Node) -> bool:
+    """Whether the node drops the oldest rows of a window's cache, along axis 2."""
+    return node.op.name == "EvictRows"
+
+
 def _writable(r: Lowering, node: Node) -> View:
     """The cache itself if a launch has just made it for this node alone, as by padding, and else a copy."""
     if (resident := r.values.resident(node.output)) is not None:

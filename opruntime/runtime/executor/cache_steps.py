@@ -19,7 +19,7 @@ from opruntime.kernels import memory
 from opruntime.runtime.executor.context import BeyondKernelError, Watch
 from opruntime.runtime.executor.python_steps import LinkedStep
 from opruntime.runtime.executor.sizes import Formulas, Sizes
-from opruntime.runtime.plan.steps import PreserveStep, ReserveStep, ViewStep
+from opruntime.runtime.plan.steps import EvictStep, PreserveStep, ReserveStep, ViewStep
 
 _shape = operator.attrgetter("shape")
 _FEWEST_SPARE_ROWS = 248  # with twice the rows that are needed, an odd multiple of 8: heads then miss each other's sets
@@ -126,3 +126,39 @@ def link_view_step(step: ViewStep) -> LinkedStep:
             values[register] = view
 
     return run
+
+
+def link_evict_step(step: EvictStep) -> LinkedStep:
+    (counts_at, *buffers), lengths = step.reads, Formulas([step.used, step.length])
+
+    def run(values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
+        own, counts, (used, length) = journal.get(), values[counts_at].tolist(), lengths(sizes)
+        if min(length, *counts) < 0 or max(counts) + length > used:
+            raise BeyondKernelError("a cache would evict rows that it does not have")
+        for read, write in zip(buffers, step.writes):
+            buffer = _without_first_rows(values[read], counts, length, own) if any(counts) else values[read]
+            buffer[:, :, length : used - min(counts)] = 0  # a step's padding
+            values[write] = view = buffer[:, :, :length]
+            own.buffers.views.append(view)
+            own.buffers.by_id[id(view)] = buffer
+
+    return run
+
+
+def _without_first_rows(buffer: np.ndarray, counts: list[int], length: int, own: Journal) -> np.ndarray:
+    """The buffer, starting that many rows later in its memory. The rows that a head drops become the last one's spare.
+
+    Only where that memory ends, or batch entries differ, are the rows copied, to memory with room to slide on.
+    """
+    count, flat, (_, _, capacity, size) = counts[0], buffer.base, buffer.shape
+    if isinstance(flat, np.ndarray) and flat.ndim == 1 and len(set(counts)) == 1:
+        start = (buffer.ctypes.data - flat.ctypes.data) // buffer.itemsize + count * size
+        if start + buffer.size <= flat.size:
+            dropped = _rows(2, 0, count)
+            own.undo.append(functools.partial(_restore, [(buffer, buffer[dropped].copy())], dropped))
+            buffer[dropped] = 0
+            return flat[start : start + buffer.size].reshape(buffer.shape)
+    moved = memory.untouched_zeros([buffer.size + capacity * size], buffer.dtype)[: buffer.size].reshape(buffer.shape)
+    for target, source, first in zip(moved, buffer, counts):
+        target[:, :length] = source[:, first : first + length]
+    return moved

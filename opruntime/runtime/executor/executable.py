@@ -16,7 +16,16 @@ from opruntime.runtime.executor.ownership import owned
 from opruntime.runtime.executor.python_steps import LinkedStep, link_numpy_step, link_sizes_step
 from opruntime.runtime.executor.sizes import Sizes, link_check
 from opruntime.runtime.plan.constants import Constants
-from opruntime.runtime.plan.steps import NativeStep, NumpyStep, Plan, PreserveStep, ReserveStep, SizesStep, ViewStep
+from opruntime.runtime.plan.steps import (
+    EvictStep,
+    NativeStep,
+    NumpyStep,
+    Plan,
+    PreserveStep,
+    ReserveStep,
+    SizesStep,
+    ViewStep,
+)
 
 KernelMaker: TypeAlias = Callable[[Node, Sequence[Any]], Callable[..., Any]]
 """(node, those of its inputs that are constant, with None for the others) -> a function of all its inputs."""
@@ -26,6 +35,7 @@ _LINKERS: dict[type, Callable[[Any], LinkedStep]] = {
     ReserveStep: cache_steps.link_reserve_step,
     PreserveStep: cache_steps.link_preserve_step,
     ViewStep: cache_steps.link_view_step,
+    EvictStep: cache_steps.link_evict_step,
 }
 
 

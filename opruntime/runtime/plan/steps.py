@@ -112,7 +112,17 @@ class ViewStep(NamedTuple):
     length: Dim
 
 
-Step: TypeAlias = NumpyStep | SizesStep | NativeStep | ReserveStep | PreserveStep | ViewStep
+class EvictStep(NamedTuple):
+    """Of the `used` rows of some windows' buffers, drops each batch entry's count and gives the next `length`."""
+
+    reads: tuple[int, ...]
+    """The counts, then the buffers."""
+    writes: tuple[int, ...]
+    used: Dim
+    length: Dim
+
+
+Step: TypeAlias = NumpyStep | SizesStep | NativeStep | ReserveStep | PreserveStep | ViewStep | EvictStep
 
 
 class Plan(NamedTuple):

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from opruntime.errors import Error
-from opruntime.ir import Value, dims
+from opruntime.ir import Node, Value, dims
 from opruntime.ir.assumptions import Assumptions, Guard
 from opruntime.ir.dims import Atom, Dim, symbols_in
 from opruntime.lowering.region import Region
@@ -12,6 +12,7 @@ from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.launches import Tensor
 from opruntime.runtime.plan.steps import (
     NOTHING,
+    EvictStep,
     NumpyStep,
     Plan,
     PreserveStep,
@@ -51,13 +52,17 @@ class Assembler:
             self._decided_by_sizes = decided_by_sizes(graph.nodes)
         entry = self._check(graph.inputs, _ENTRY)
         self._reserve()
+        evictions = []
         for part in parts:
             if isinstance(part, Region):
                 # Once an input is overwritten, the run cannot start again.
                 self._add_region(part, replacements if part is parts[-1] else ())
+            elif self._caches.evicts_in_place(part.node):
+                evictions.append(part.node)
             elif not all(map(follows_sizes, part.node.outputs)):
                 self._add_node(part)
         self._add_on_demand(graph.outputs)
+        self._evict(evictions)
         guards = self._place_guards()
         entry = entry._replace(guards=tuple(guards.pop(_ENTRY, ())))
         for position, placed in guards.items():
@@ -132,6 +137,16 @@ class Assembler:
             self._add_on_demand(filter(None, [starts]))
             reads = (NOTHING if starts is None else self._registers[starts], *self._numbered(buffers))
             self._steps.append(PreserveStep(reads, axis, rows, length, kept, is_circular))
+
+    def _evict(self, nodes: Sequence[Node]) -> None:
+        """It comes last, when nothing needs the rows that go."""
+        groups = collections.defaultdict(list)
+        for node in nodes:
+            groups[node.operands[1], node.operands[0].dims[2], node.output.dims[2]].append(node)
+        for (counts, used, length), group in groups.items():
+            self._add_on_demand([counts])
+            reads = self._numbered([counts, *(self._caches.residents[node.operands[0]] for node in group)])
+            self._steps.append(EvictStep(reads, self._numbered(node.output for node in group), used, length))
 
     def _numbered(self, values: Iterable[Value]) -> tuple[int, ...]:
         return tuple([self._registers[value] for value in values])

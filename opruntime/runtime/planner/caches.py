@@ -13,7 +13,7 @@ from opruntime.ir import Node, TensorType, Value, dims
 from opruntime.ir.dims import Dim, symbols_in
 from opruntime.ir.graph import needed_nodes
 from opruntime.lowering import optimisations
-from opruntime.lowering.rules.caches import Overwrite, growth_axis, overwrite_of
+from opruntime.lowering.rules.caches import Overwrite, evicts, growth_axis, overwrite_of
 from opruntime.runtime.planner.simplifying import Simplified
 from opruntime.runtime.planner.stages import follows_sizes
 
@@ -35,6 +35,8 @@ class Caches:
         self.residents: dict[Value, Value] = {}
         """Each with its buffer."""
         self.overwrites: dict[Node, Overwrite] = {}
+        self._evictions: dict[Value, Node] = {}
+        """The state outputs that are a resident without its oldest rows."""
         self._graph, self._capacities = graph, dict[tuple[int, Dim, Dim], Dim]()
         for past, present in states if optimisations.CACHES_IN_PLACE else ():
             self._add(past, present)
@@ -44,7 +46,11 @@ class Caches:
 
     def holds(self, past: Value, present: Value) -> bool:
         """Whether the state output is in the input's memory."""
+        present = self._evictions[present].operands[0] if present in self._evictions else present
         return present is past or (present in self.residents and self.residents[present] is self.residents.get(past))
+
+    def evicts_in_place(self, node: Node) -> bool:
+        return node.output in self._evictions and node.operands[0] in self.residents
 
     def leave(self, node: Node) -> None:
         """NumPy runs this node after all, which gives it and those after it memory of their own."""
@@ -55,6 +61,10 @@ class Caches:
                 self.overwrites.pop(later, None)
 
     def _add(self, past: Value, present: Value) -> None:
+        eviction = present.producer if present.producer and evicts(present.producer) else None
+        if eviction is not None and not self._has_one_reader_each([present]):
+            return
+        present = eviction.operands[0] if eviction else present
         chain, axes, overwrites, value = list[Node](), set[int](), dict[Node, Overwrite](), present
         while value is not past:
             node = value.producer
@@ -72,6 +82,10 @@ class Caches:
             return
         if overwrites and not self._has_one_reader_each([past, *(node.output for node in chain[:-1])]):
             return  # another would see the rows change
+        if eviction is not None:
+            if axes != {2} or not symbols_in(eviction.output.dims) <= given or present in self._graph.outputs:
+                return
+            self._evictions[eviction.output] = eviction
         (axis,), sizes = axes, list(past.dims)
         if sizes[axis] != present.dims[axis] or not isinstance(sizes[axis], int):
             sizes[axis] = self._capacities.setdefault((axis, sizes[axis], present.dims[axis]), self._new_capacity())

@@ -80,14 +80,6 @@ def _evicted(b: Builder, tokens: Value, capacity: Value, window: int) -> Value:
     return (b.Max(tokens - capacity, 0) + stride - 1) / stride * stride
 
 
-def _rows_from(b: Builder, x: Value, first: Value, count: Value) -> Value:
-    """`count` rows of each head, from each batch entry's `first`. Those past the end repeat the last."""
-    batch, heads, length, size = sizes_of(b, x)
-    rows = b.Unsqueeze(b.Min(_counted_from(b, first, count), int_vector(b, [length - 1])), [1])
-    head_starts = reshape(b, positions(b, batch * heads) * length, batch, heads, 1)
-    return b.Gather(reshape(b, x, batch * heads * length, size), head_starts + rows)
-
-
 def _columns_from(b: Builder, bias: Value, first: Value, count: int | Value) -> Value:
     places = b.Min(_counted_from(b, first, count), int_vector(b, [size_of(b, bias, 3) - 1]))
     batch, (_, heads, length, total) = size_of(b, first, 0), sizes_of(b, bias)
@@ -184,13 +176,14 @@ def _group_query_attention(
     if past_key is None or past_value is None:
         offsets = b.CheckBounds(offsets, [0], counted="the number of earlier tokens", bound="the lack of a past")
     elif sliding_window_cache:
-        # A step may need keys that it evicts, so it attends to a longer copy of the cache.
+        # A step may need keys that it evicts, so the cache first grows, by as many rows as a step can evict.
         held = int_vector(b, [size_of(b, past_key, 2)])
         capacity = b.Max(held, local_window_size)
         origins, next_origins = (_evicted(b, count, capacity, local_window_size) for count in (offsets, tokens))
-        tokens, offsets, growth = tokens - origins, offsets - origins, capacity - held + length
+        tokens, offsets = tokens - origins, offsets - origins
+        growth = b.Max(local_window_size - held, 0) + b.Max(held - local_window_size, 0) + length
         k, v = _written(b, past_key, growth, k, offsets), _written(b, past_value, growth, v, offsets)
-        present = _rows_from(b, k, next_origins - origins, capacity), _rows_from(b, v, next_origins - origins, capacity)
+        present = b.EvictRows(k, next_origins - origins, capacity), b.EvictRows(v, next_origins - origins, capacity)
         bias = bias and _columns_from(b, bias, origins, size_of(b, k, 2))
     else:
         held = int_vector(b, [size_of(b, past_key, 2)])
