@@ -51,7 +51,9 @@ def _text(fitted: int, fed: int) -> Example:
     model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), max_features=2000), linear_model.LogisticRegression())
     model.fit(texts[:fitted], generator.integers(0, 3, fitted))
     types = [("text", StringTensorType([None]))]
-    proto = skl2onnx.convert_sklearn(model, initial_types=types, options={"zipmap": False})
+    # ONNX Runtime needs the locale to be installed, and only fixed separators can be exported.
+    options = {TfidfVectorizer: {"locale": "C", "separators": [" "]}, type(model[-1]): {"zipmap": False}}
+    proto = skl2onnx.convert_sklearn(model, initial_types=types, options=options)
     return proto, {"text": texts[fitted:]}
 
 

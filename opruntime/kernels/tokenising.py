@@ -21,15 +21,15 @@ class Pattern:
 
     def finder(self, alphabet: set[str], shortest: int) -> Callable[[str], list[str]]:
         """For the matches of at least that length."""
-        if (runs := self._as_class(alphabet, needs_repeat=True)) is not None:
-            return re.compile(f"{runs}{{{min(shortest, 2**30)},}}").findall
+        if (members := self._as_class(alphabet, needs_repeat=True)) is not None:
+            return _run_finder(members, shortest)
         return lambda text: [text[start:end] for start, end in self._automaton.spans(text, shortest)]
 
-    def splitter(self, alphabet: set[str]) -> Callable[[str], list[str]]:
-        """For what lies between the matches, with some empty strings among it."""
-        if (separator := self._as_class(alphabet, needs_repeat=False)) is not None:
-            return re.compile(separator).split
-        return lambda text: list(self._between(text))
+    def splitter(self, alphabet: set[str], shortest: int) -> Callable[[str], list[str]]:
+        """For what lies between the matches, and has at least that length."""
+        if (members := self._as_class(alphabet, needs_repeat=False)) is not None:
+            return _run_finder(alphabet - members, shortest)
+        return lambda text: [piece for piece in self._between(text) if len(piece) >= shortest]
 
     def _between(self, text: str) -> Iterator[str]:
         position = 0
@@ -38,7 +38,7 @@ class Pattern:
             position = max(end, start + 1)  # as in ONNX Runtime, an empty separator swallows a character
         yield text[position:]
 
-    def _as_class(self, alphabet: set[str], needs_repeat: bool) -> str | None:
+    def _as_class(self, alphabet: set[str], needs_repeat: bool) -> set[str] | None:
         """Most patterns are one class of characters, or runs of it. `re` takes those in linear time, and far sooner."""
         match self._tree:
             case Choice([Series([Repeat(Character(test), 1, None)])]):
@@ -47,18 +47,26 @@ class Pattern:
                 pass
             case _:
                 return None
-        members = "".join(sorted(filter(test, alphabet)))
-        return f"[{re.escape(members)}]" if members else r"[^\s\S]"
+        return set(filter(test, alphabet))
+
+
+def _run_finder(members: set[str], shortest: int) -> Callable[[str], list[str]]:
+    if not members:
+        return lambda _: []
+    member = f"[{re.escape(''.join(sorted(members)))}]"
+    find = re.compile(f"{member}+").findall
+    return find if shortest == 1 else lambda text: [run for run in find(text) if len(run) >= shortest]
 
 
 def tokenise(
     texts: Sequence[str], token: Pattern | None, separators: Sequence[Pattern], shortest: int
 ) -> list[list[str]]:
     """Each text's matches of `token`, or its pieces after each separator in turn. With neither, its characters."""
-    alphabet = set("".join(texts))
+    joined = "".join(texts)
+    alphabet = set(map(chr, range(128)) if joined.isascii() else joined)
     if token is not None:
         return list(map(token.finder(alphabet, shortest), texts))
     rows = [[text] if separators else list(text) for text in texts]
-    for split in (separator.splitter(alphabet) for separator in separators):
-        rows = [[piece for text in row for piece in split(text) if len(piece) >= shortest] for row in rows]
+    for split in (separator.splitter(alphabet, shortest) for separator in separators):
+        rows = [split(row[0]) if len(row) == 1 else [piece for text in row for piece in split(text)] for row in rows]
     return rows
