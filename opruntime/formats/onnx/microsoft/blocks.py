@@ -67,7 +67,7 @@ def _by_group(
 ) -> Value:
     """The columns are sorted by group, and a group is padded to whole blocks with columns that meet only zeros."""
     check_matrix(layout, data, scales, zeros)
-    (rows, length), size = layout.shape, layout.block_size
+    (rows, length), size = layout.shape, min(layout.block_size, layout.shape[1])
     if g_idx.const is None or data.const is None or (zeros is not None and zeros.const is None):
         groups = b.Slice(b.Reshape(g_idx, [-1]), [0], [length])
         return a @ b.Transpose(dequantised(b, layout, data, scales, zeros, groups), perm=[1, 0])
@@ -92,7 +92,7 @@ def _by_group(
         zeros = zeros and reordered(zeros, layout.blocks, sources)
     a = b.CheckShape(a, b.Concat(b.Shape(a, end=-1), np.array([length]), axis=0))
     a = b.Gather(b.Pad(a, [0, 1], None, [-1]) if columns.size > length else a, columns, axis=-1)
-    attributes = {**vars(layout), "shape": (rows, columns.size)}
+    attributes = {**vars(layout), "shape": (rows, columns.size), "block_size": size}
     return b.BlockQuantizedMatMul(a, reordered(data, length, columns), scales, zeros, **attributes)
 
 
