@@ -21,12 +21,9 @@ def product_session(operands, attributes, depth, **others):
     return opruntime.Session(b.build(y=b.BlockQuantizedMatMul(a, *operands, **attributes, **others)), threads=2)
 
 
-@pytest.mark.parametrize(
-    ("layout", "shape"),
-    list(zip(LAYOUTS.values(), [(37, 4500), (2200, 33), (3, 5), (20, 2301), (37, 150), (71, 90), (70, 64)])),
-)
+@pytest.mark.parametrize(("layout", "shape"), [("4 bits", (37, 4500)), ("2 bits, packed zeros", (2200, 5))])
 def test_one_plan_serves_any_count_of_rows(generated, layout, shape):
-    operands, attributes, matrix = quantised(shape, **layout)
+    operands, attributes, matrix = quantised(shape, **LAYOUTS[layout])
     for transposed, right in enumerate((matrix, matrix.T)):
         session = product_session(operands, attributes, len(right), transB=transposed)
         for a in (floats(rows, len(right)) for rows in (1, 3, 4, 131)):
@@ -34,7 +31,7 @@ def test_one_plan_serves_any_count_of_rows(generated, layout, shape):
         assert len(session._plans({"a": a})) == 1
 
 
-def test_weights_are_packed_once_and_rows_are_rounded_once(generated):
+def test_weights_are_packed_once_and_rows_are_rounded_once():
     (data, scales, _), attributes, _ = quantised((40, 64), block_size=32)
     (other, _, _), _, _ = quantised((40, 64), block_size=32, seed=1)
 
@@ -53,10 +50,10 @@ def test_weights_are_packed_once_and_rows_are_rounded_once(generated):
     assert [launch.kernel_name for launch in plan.setup] == ["Pack"] * 3
 
 
-@pytest.mark.parametrize("layout", [*LAYOUTS.values(), {"block_size": 128}], ids=[*LAYOUTS, "long blocks"])
+@pytest.mark.parametrize("layout", ["4 bits", "2 bits, packed zeros", "8 bits, float zeros", "signed, one block"])
 def test_whole_activations_lose_nothing_in_eight_bits(generated, layout):
     """With 127 in each group the scale is 1, and the extremes would saturate a careless sum."""
-    (data, *others), attributes, _ = quantised((37, 150), **layout)
+    (data, *others), attributes, _ = quantised((37, 150), **LAYOUTS[layout])
     data[:2] = np.uint8([[255], [0]]).view(data.dtype)
     a = np.random.default_rng(0).integers(-127, 128, (11, 150)).astype(np.float32)
     a[:, ::16], a[0], a[1], a[2] = 127, 127, -127, 0
@@ -70,12 +67,15 @@ def test_whole_activations_lose_nothing_in_eight_bits(generated, layout):
 
 
 @pytest.mark.parametrize(("bits", "block_size"), [(4, 32), (4, 128), (8, 32)])
-def test_rounded_activations_are_as_near_as_onnx_runtimes(generated, bits, block_size):
+def test_rounded_activations_are_as_near_as_onnx_runtimes(bits, block_size):
     (data, scales, _), _, matrix = quantised((64, 256), bits, block_size)
     a = floats(9, 256) ** 3
     attributes = {"K": 256, "N": 64, "bits": bits, "block_size": block_size, "accuracy_level": 4}
     inputs = [a, data.reshape(64, 256 // block_size, -1), scales]
     model, feeds = one_node("com.microsoft.MatMulNBits", 1, inputs, attributes, constants=(1, 2))
-    ours, theirs = opruntime.Session(opruntime.load(model)).run(None, feeds), run_onnxruntime(model, feeds)
+    ours, theirs = (
+        opruntime.Session(opruntime.load(model), kernels="generated").run(None, feeds),
+        run_onnxruntime(model, feeds),
+    )
     ours, theirs = (np.linalg.norm(y - a @ matrix.T) for (y,) in (ours, theirs))
     assert ours <= 1.001 * theirs

@@ -52,7 +52,7 @@ def test_float64_is_rounded_once(generated):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_products_read_their_weights_in_16_bits(generated, dtype):
+def test_products_read_their_weights_in_16_bits(dtype):
     """Few rows convert the weights as they go, and many convert a chunk at a time."""
     w, filters = normal(70, 2100, dtype=dtype), normal(21, 50, 3, 3, dtype=dtype)
     b = opruntime.Builder()
@@ -75,7 +75,7 @@ def test_bfloat16_is_rounded_to_the_nearest_even(generated):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-def test_a_float32_weight_is_packed_in_16_bits_only_if_that_changes_nothing(generated, monkeypatch, dtype):
+def test_a_float32_weight_is_packed_in_16_bits_only_if_that_changes_nothing(monkeypatch, dtype):
     exact, x = normal(100, 1400, dtype=dtype).astype(np.float32), normal(3, 1400, dtype=np.float32)
     nearly = exact.copy()
     nearly[-1, -1] = 1 + 2**-23
