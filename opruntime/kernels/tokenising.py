@@ -1,6 +1,5 @@
 """Cutting texts into tokens by regular expressions, where the leftmost match is taken at its longest."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from opruntime.errors import Error
@@ -22,13 +21,13 @@ class Pattern:
     def finder(self, alphabet: set[str], shortest: int) -> Callable[[str], list[str]]:
         """For the matches of at least that length."""
         if (members := self._as_class(alphabet, needs_repeat=True)) is not None:
-            return _run_finder(members, shortest)
+            return _splitter_at(alphabet - members, shortest)
         return lambda text: [text[start:end] for start, end in self._automaton.spans(text, shortest)]
 
     def splitter(self, alphabet: set[str], shortest: int) -> Callable[[str], list[str]]:
         """For what lies between the matches, and has at least that length."""
         if (members := self._as_class(alphabet, needs_repeat=False)) is not None:
-            return _run_finder(alphabet - members, shortest)
+            return _splitter_at(members, shortest)
         return lambda text: [piece for piece in self._between(text) if len(piece) >= shortest]
 
     def _between(self, text: str) -> Iterator[str]:
@@ -39,7 +38,7 @@ class Pattern:
         yield text[position:]
 
     def _as_class(self, alphabet: set[str], needs_repeat: bool) -> set[str] | None:
-        """Most patterns are one class of characters, or runs of it. `re` takes those in linear time, and far sooner."""
+        """Most patterns are one class of characters, or runs of it. Those need no automaton."""
         match self._tree:
             case Choice([Series([Repeat(Character(test), 1, None)])]):
                 pass
@@ -50,12 +49,16 @@ class Pattern:
         return set(filter(test, alphabet))
 
 
-def _run_finder(members: set[str], shortest: int) -> Callable[[str], list[str]]:
-    if not members:
-        return lambda _: []
-    member = f"[{re.escape(''.join(sorted(members)))}]"
-    find = re.compile(f"{member}+").findall
-    return find if shortest == 1 else lambda text: [run for run in find(text) if len(run) >= shortest]
+def _splitter_at(separators: set[str], shortest: int) -> Callable[[str], list[str]]:
+    """All of them become one, which `str.split` then finds."""
+    one = min(separators, default="")
+    table = dict.fromkeys(map(ord, separators - {one}), one)
+
+    def split(text: str) -> list[str]:
+        pieces = (text.translate(table) if table else text).split(one) if one else [text]
+        return list(filter(None, pieces)) if shortest == 1 else [piece for piece in pieces if len(piece) >= shortest]
+
+    return split
 
 
 def tokenise(
