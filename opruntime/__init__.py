@@ -9,16 +9,20 @@ from opruntime.errors import Error
 if TYPE_CHECKING:  # for editors and type checkers, which cannot follow `__getattr__`
     from opruntime.autodiff import grad, hessian, jacobian, jvp, vmap
     from opruntime.formats import load, save, to_onnx
+    from opruntime.formats.adapters import load_lora, save_lora
     from opruntime.ir import Builder, Graph, Value
     from opruntime.ops.custom import custom_operator
-    from opruntime.passes.editing import cut
+    from opruntime.passes.editing import cut, replace
+    from opruntime.passes.lora import lora, merge_lora
     from opruntime.passes.order import to_order
     from opruntime.runtime import Session
     from opruntime.tools.gradient_check import check_gradients
-    from opruntime.training import SGD, AdamW, Trainer
+    from opruntime.training import SGD, AdamW, CrossEntropy, Trainer
 
 providers.operators.append(ops.provide)
 providers.grad = lambda *given: importlib.import_module("opruntime.autodiff.inline_grad").grad_of_values(*given)
+providers.call = lambda *given: importlib.import_module("opruntime.passes.editing").call(*given)
+providers.with_weights = lambda *given: importlib.import_module("opruntime.passes.editing").with_weights(*given)
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {
@@ -38,6 +42,12 @@ _HOMES = {
     "jvp": "opruntime.autodiff",
     "load": "opruntime.formats",
     "save": "opruntime.formats",
+    "replace": "opruntime.passes.editing",
+    "lora": "opruntime.passes.lora",
+    "merge_lora": "opruntime.passes.lora",
+    "load_lora": "opruntime.formats.adapters",
+    "save_lora": "opruntime.formats.adapters",
+    "CrossEntropy": "opruntime.training",
     "to_onnx": "opruntime.formats",
     "to_order": "opruntime.passes.order",
     "vmap": "opruntime.autodiff",
@@ -48,6 +58,7 @@ __all__ = [
     "SGD",
     "AdamW",
     "Builder",
+    "CrossEntropy",
     "Error",
     "Graph",
     "Session",
@@ -62,7 +73,12 @@ __all__ = [
     "jvp",
     "limits",
     "load",
+    "load_lora",
+    "lora",
+    "merge_lora",
+    "replace",
     "save",
+    "save_lora",
     "to_onnx",
     "to_order",
     "vmap",

@@ -1,7 +1,7 @@
-"""Where `ir` asks for what is written with the Builder: operators that it does not have yet, and gradients.
+"""Where `ir` asks for what is written with the Builder: operators that it does not have yet, gradients and edits.
 
-`ir` cannot import those. The package's root plugs `ops` and `autodiff` in here, in a way that imports nothing and so
-keeps `import opruntime` free.
+`ir` cannot import those. The package's root plugs `ops`, `autodiff` and `passes` in here, in a way that imports nothing
+and so keeps `import opruntime` free.
 """
 
 from collections.abc import Callable
@@ -12,3 +12,7 @@ operators: list[Callable[[str | None], None]] = []
 
 grad: Callable[..., Any]
 """What `Builder.grad` calls, with the Builder first."""
+
+call: Callable[..., Any]
+with_weights: Callable[..., Any]
+"""Likewise for `Builder.call` and `Graph.with_weights`."""

@@ -71,13 +71,17 @@ MATCH_PATTERNS = {
     "autodiff/stable_forms.py": "chains such as Log of Sigmoid",
     "passes/attention.py": "attention as exporters write it",
     "passes/picked_rows.py": "a few rows picked from a product",
+    "passes/lora/adapting.py": "the products and gathers that read a weight",
+    "passes/lora/merging.py": "an adapter's scale, and the sum that its branch ends in",
+    "passes/lora/readers.py": "a weight on its way to a product",
     "passes/narrow_types.py": "products between dequantisations",
     "passes/order/conversion.py": "Transposes and Reshapes, which are what it moves and removes",
     "passes/order/images.py": "Transposes, and the check of a gradient's seed",
     "passes/weights.py": "a bias added to a layer",
     "tools/example_inputs.py": "indices that reach a Gather",
-    "training/objective.py": "a classifier that ends in Softmax",
-    "training/step_graph.py": "the two layers that a training step rewrites",
+    "training/caches.py": "a decoder's past, joined to its new rows",
+    "training/losses.py": "a classifier that ends in Softmax or Sigmoid",
+    "training/modes.py": "the layers that differ in training, and the loops around them",
 }
 """Modules that look for a pattern of particular operators, and so have to name them."""
 

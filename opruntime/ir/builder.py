@@ -61,7 +61,11 @@ class Builder:
         """The name for new nodes, so that messages about a rewritten node still name the one in the user's model."""
         self.captured: dict[Value, Value] = {}
         """For each value of the parent that this Builder reads, its stand-in here."""
-        self._copied: dict[str, Value] = {}
+        self.copied: dict[str, Value] = {}
+        """The values of a copied graph, which `value` finds even if no node reads them yet."""
+        self.shared_weights: dict[tuple[str, int], Value] = {}
+        """The weights of the graphs that were copied or called, by their names there and the `id` of their data."""
+        self._lent: dict[str, Value] = {}
         self._taken: set[str] = set()
         self._reserved: set[str] = set()
         self._serials = itertools.count(1)
@@ -77,6 +81,7 @@ class Builder:
         copies = {value: b.input(value.name, value.type) for value in graph.inputs}
         for value in graph.constants:
             copies[value] = b.constant(value.contents, value.name)
+            b.shared_weights[value.name, id(value.contents)] = copies[value]
         for value, copy in copies.items():
             copy.contents, copy.is_weight = value.contents, value.is_weight
         for node in graph.nodes:
@@ -84,13 +89,13 @@ class Builder:
             outputs = b.add_node(node.op, [x and copies[x] for x in node.inputs], node.attrs, len(node.outputs))
             copies.update((old, b.rename(new, old.name)) for old, new in zip(node.outputs, outputs))
         b.node_name, b.makes_gradient = "", False
-        b._copied = {name: copies[value] for name, value in graph.values.items()}
+        b.copied = {name: copies[value] for name, value in graph.values.items()}
         return b
 
     def value(self, name: str) -> Value:
         """The input, weight or computed value of that name."""
-        if isinstance(name, str) and name in self._copied:
-            return self._copied[name]
+        if isinstance(name, str) and name in self.copied:
+            return self.copied[name]
         return Graph(tuple(self.inputs), (), tuple(self.nodes)).value(name)
 
     def input(self, name: str, dtype: Any, shape: Iterable[Any] | None = None, default: Any = None) -> Value:
@@ -136,6 +141,10 @@ class Builder:
         `seed` is the gradient that flows into `of`, or for a list one for each. It defaults to ones.
         """
         return providers.grad(self, of, wrt, seed)
+
+    def call(self, graph: Graph, /, *inputs: Any, **named_inputs: Any) -> Any:
+        """Compute a graph on these values: its output, or a tuple if it has several. Calls share its weights."""
+        return providers.call(self, graph, inputs, named_inputs)
 
     def build(self, /, *outputs: Value, **named_outputs: Value) -> Graph:
         """The graph that computes these values. A keyword gives its output that name."""
@@ -239,6 +248,12 @@ class Builder:
         value.name, value.name_is_final = name, True
         return value
 
+    def lend_name(self, value: Value, name: str) -> None:
+        """Put a free name in place of a made-up one, until another value is given it."""
+        if not value.name_is_final and not self.has_name(name):
+            self._claim(name)
+            value.name, self._lent[name] = name, value
+
     def reserve(self, names: Iterable[str]) -> None:
         """Keep made-up names clear of these, which will be given out later."""
         self._reserved.update(names)
@@ -256,7 +271,12 @@ class Builder:
         if not isinstance(name, str) or not name:
             raise Error(f"a value's name is a string that is not empty, not {name!r}")
         if name in self._taken:
-            raise Error(f"the name {name!r} is given to two values")
+            holder = self._lent.pop(name, None)
+            if holder is None or (holder.name == name and holder.name_is_final):
+                raise Error(f"the name {name!r} is given to two values")
+            if holder.name == name:
+                holder.name = self.unique_name(name)
+                self._taken.add(holder.name)
         self._taken.add(name)
 
     def _new_value(self, type_: Type, name: str | None, contents: np.ndarray | None = None, stem: str = "") -> Value:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from opruntime import providers
 from opruntime.errors import Error, UsageError, did_you_mean
 from opruntime.ir import dims, text
 from opruntime.ir.arithmetic import Arithmetic
@@ -204,6 +205,10 @@ class Graph:
         """The named constants and the inputs' defaults: what an ONNX file calls initializers."""
         named = {value.name: value.const for value in self.constants if value.is_weight and value.const is not None}
         return _Weights({**named, **self.defaults})
+
+    def with_weights(self, weights: Mapping[str, Any]) -> Graph:
+        """The graph with new data in the named weights. Each array has the old one's dtype and shape."""
+        return providers.with_weights(self, weights)
 
     @functools.cached_property
     def arrays(self) -> Sequence[np.ndarray]:

@@ -9,6 +9,7 @@ MODULES = {
     "Add": ["elementwise.arithmetic"],
     "AddContainers": ["control.containers"],
     "AffineGrid": ["images.grid_sampling"],
+    "After": ["training.gradient_flow"],
     "Allreduce": ["training.collective"],
     "And": ["elementwise.logic"],
     "ArgMax": ["math.reductions"],

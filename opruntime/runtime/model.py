@@ -60,6 +60,14 @@ class Model:
             _store(name, made, constants)
         return made, constants
 
+    def derived(self, key: tuple[Any, ...], build: Callable[[], Graph]) -> Graph:
+        """The graph that `build` makes from this one and the key alone. With its plans cached, it is never built."""
+        if (name := self._entry_name(key)) is None:
+            return build()
+        once = functools.cache(build)
+        arrays, _ = self.remembered(key, lambda _: list(once().arrays))
+        return (once() if once.cache_info().currsize else Graph.deferred(arrays, once)).identified_by(name)
+
     def _entry_name(self, key: tuple[Any, ...]) -> str | None:
         if not cache.KEEPS_PLANS or self._fingerprint is None:
             return None

@@ -49,6 +49,10 @@ class Session:
     """
 
     def __init__(self, graph: Graph, threads: int | None = None, kernels: str = "auto") -> None:
+        self._set_up(graph, threads, kernels)
+        self._plan_ahead(None, [info.name for info in self._interface.inputs])
+
+    def _set_up(self, graph: Graph, threads: int | None, kernels: str) -> None:
         if not isinstance(graph, Graph):
             raise Error(f"Session takes a Graph, not {type(graph).__name__}; use opruntime.load or Builder.build")
         if threads is not None and (not isinstance(threads, int | np.integer) or threads < 1):
@@ -63,7 +67,6 @@ class Session:
         self._programs: dict[Problem, Program] = {}
         """Calls that differ only in the order of their feeds share a program."""
         self._interface, _ = self._model.remembered(("interface",), lambda _: _interface(graph))
-        self._plan_ahead(None, [info.name for info in self._interface.inputs])
         reclaiming.watch(self, self._model.weights)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,7 +110,28 @@ class Session:
             texts.append(f"For {title}:\n" * bool(title) + plan_text(plan, sizes, reason))
         return "\n\n".join(texts)
 
-    # The next five methods are internal, and are all that the rest of the package uses besides the public ones.
+    # The next methods are internal, and are all that the rest of the package uses besides the public ones.
+
+    @classmethod
+    def _unplanned(cls, graph: Graph, threads: int | None, kernels: str) -> Session:
+        """A Session that plans only what it is asked to run."""
+        session = cls.__new__(cls)
+        session._set_up(graph, threads, kernels)
+        return session
+
+    def _beside(self, graph: Graph) -> Session:
+        """An unplanned Session of another graph, which shares this one's packed weights and working memory."""
+        session = self._unplanned(graph, *self._arguments)
+        session._settings = self._settings
+        return session
+
+    def _working_bytes(self, feeds: Mapping[str, Any]) -> int:
+        """The memory that a run would work in, beyond its inputs, outputs and weights."""
+        from opruntime.runtime.footprint import working_bytes
+
+        program = self._program(None, feeds)
+        with pool.using(self._threads):
+            return working_bytes(program, program.intake(feeds))
 
     def _plans(self, feeds: Mapping[str, Any] | None = None, outputs: Sequence[str] | None = None) -> list[Chosen]:
         """The plans that `explain` shows, the whole graph's first."""

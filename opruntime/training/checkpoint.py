@@ -1,6 +1,7 @@
 """A Trainer's state, and the .npz file that holds it.
 
 The file has a JSON `header`, and one array for each slot, named by its position: a model's names never become paths.
+Version 2 added the gradients of an unfinished accumulation as further slots, and the last three counts of `Position`.
 """
 
 import dataclasses
@@ -15,9 +16,10 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.formats import files
-from opruntime.training.step_graph import Slot
+from opruntime.training.updating import Slot
 
-FORMAT, VERSION = "opruntime checkpoint", 1
+FORMAT, VERSION = "opruntime checkpoint", 2
+_SUM = "sum of gradients"
 _DAMAGE = (ValueError, KeyError, TypeError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
@@ -32,6 +34,11 @@ class Position:
     """Examples of the current epoch that are done."""
     fit_epochs: int = 0
     """Epochs that are done of a `fit` that has not returned."""
+    batches: int = 0
+    """Like `rows`, for data that comes in batches."""
+    updates: int = 0
+    accumulated: int = 0
+    """Steps since the last update."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +47,8 @@ class State:
 
     arrays: list[np.ndarray]
     position: Position
+    sums: Sequence[np.ndarray] = ()
+    """For each tuned weight, its gradients since the last update, if there are any."""
 
 
 def fingerprint(weights: Mapping[str, np.ndarray]) -> int:
@@ -47,20 +56,20 @@ def fingerprint(weights: Mapping[str, np.ndarray]) -> int:
     return sum(zlib.crc32(array.tobytes(), zlib.crc32(name.encode())) for name, array in weights.items()) % 2**32
 
 
-def write(path: files.FilePath, state: State, slots: Sequence[Slot], frozen: int) -> None:
+def write(path: files.FilePath, state: State, slots: Sequence[Slot], tuned: Sequence[str], frozen: int) -> None:
     header = {
         "format": FORMAT,
         "version": VERSION,
         "position": dataclasses.asdict(state.position),
-        "slots": [[slot.weight, slot.role] for slot in slots],
+        "slots": [*slots, *((name, _SUM) for name, _ in zip(tuned, state.sums))],
         "frozen": frozen,
     }
-    arrays: dict[str, Any] = {str(index): array for index, array in enumerate(state.arrays)}
+    arrays: dict[str, Any] = {str(index): array for index, array in enumerate([*state.arrays, *state.sums])}
     with files.replacing(Path(path)) as stream:
         np.savez(stream, header=np.array(json.dumps(header)), **arrays)
 
 
-def read(path: files.FilePath, current: State, slots: Sequence[Slot], frozen: int) -> State:
+def read(path: files.FilePath, current: State, slots: Sequence[Slot], tuned: Sequence[str], frozen: int) -> State:
     """The state in the file, if it is like the current one."""
     label = files.describe(path)
     with files.opened(path) as stream:
@@ -69,10 +78,11 @@ def read(path: files.FilePath, current: State, slots: Sequence[Slot], frozen: in
                 header = json.loads(archive["header"].item())
                 _check_format(header, label)
                 saved = {tuple(slot): archive[str(index)] for index, slot in enumerate(header["slots"])}
-            position = Position(**header["position"])
+            position = Position(**{"updates": header["position"]["steps"], **header["position"]})
             if not all(type(number) is int and 0 <= number < 2**63 for number in dataclasses.astuple(position)):
                 raise ValueError("its counts are not whole numbers")
-            wanted = {(slot.weight, slot.role): array for slot, array in zip(slots, current.arrays)}
+            wanted = dict(zip(slots, current.arrays))
+            wanted |= {Slot(name, _SUM): wanted[Slot(name)] for name in tuned if position.accumulated}
             reason = _mismatch(saved, wanted)
             if reason is None and header["frozen"] != frozen:
                 reason = "the weights that are not tuned differ, so it was made from another model"
@@ -80,7 +90,8 @@ def read(path: files.FilePath, current: State, slots: Sequence[Slot], frozen: in
             raise Error(f"{label} is damaged, or is not a checkpoint ({error})") from error
     if reason is not None:
         raise Error(f"{label} does not fit this Trainer: {reason}")
-    return State([saved[key] for key in wanted], position)
+    arrays = [saved[key] for key in wanted]
+    return State(arrays[: len(slots)], position, arrays[len(slots) :])
 
 
 def _check_format(header: Mapping[str, Any], label: str) -> None:

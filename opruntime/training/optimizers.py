@@ -1,4 +1,7 @@
-"""The update rules, written as graph nodes. Their formulas are those of `torch.optim`."""
+"""The update rules, written as graph nodes. Their formulas are those of `torch.optim`.
+
+`_factors` gives the numbers that change from one update to the next, which `_update` then gets as scalars.
+"""
 
 import math
 import numbers
@@ -8,10 +11,9 @@ from typing import TypeAlias
 
 from opruntime.errors import Error
 from opruntime.ir import Builder, Value
-from opruntime.ops.common import cast, scalar
 
 Schedule: TypeAlias = Callable[[int], float]
-"""The learning rate, given the number of steps taken so far."""
+"""The learning rate, given the number of updates made so far."""
 
 
 @dataclass(frozen=True)
@@ -32,16 +34,20 @@ class SGD:
     def _moments(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
+    def _factors(self, rate: float, update: int) -> tuple[float, ...]:
+        """`update` counts from 1."""
+        return (rate,)
+
     def _update(
-        self, b: Builder, weight: Value, gradient: Value, moments: Sequence[Value], rate: Value, step: Value
+        self, b: Builder, weight: Value, gradient: Value, moments: Sequence[Value], factors: Sequence[Value]
     ) -> list[Value]:
-        """The new weight, then its new moments. `rate` and `step`, which counts from 1, are float64 scalars."""
+        """The new weight, then its new moments."""
         if self.weight_decay:
             gradient = gradient + weight * self.weight_decay
         if self.momentum:
             moments = [moments[0] * self.momentum + gradient]
             gradient = gradient + moments[0] * self.momentum if self.nesterov else moments[0]
-        return [weight - gradient * cast(b, rate, weight.dtype), *moments]
+        return [weight - gradient * factors[0], *moments]
 
 
 @dataclass(frozen=True)
@@ -64,16 +70,17 @@ class AdamW:
         for beta in self.betas:
             checked_setting("each of betas", beta, below=1)
 
+    def _factors(self, rate: float, update: int) -> tuple[float, ...]:
+        first_bias, second_bias = (1 - beta**update for beta in self.betas)
+        return 1 - rate * self.weight_decay, rate / first_bias, math.sqrt(second_bias)
+
     def _update(
-        self, b: Builder, weight: Value, gradient: Value, moments: Sequence[Value], rate: Value, step: Value
+        self, b: Builder, weight: Value, gradient: Value, moments: Sequence[Value], factors: Sequence[Value]
     ) -> list[Value]:
         (first, second), (mean, mean_square) = self.betas, moments
         mean = mean + (gradient - mean) * (1 - first)
         mean_square = mean_square * second + gradient * gradient * (1 - second)
-        # These are the same for every weight, and a plan computes them once.
-        first_bias, second_bias = (1 - b.Pow(scalar(b, beta, step), step) for beta in self.betas)
-        factors = 1 - rate * self.weight_decay, rate / first_bias, b.Sqrt(second_bias)
-        decay, step_size, correction = (cast(b, factor, weight.dtype) for factor in factors)
+        decay, step_size, correction = factors
         change = mean * step_size / (b.Sqrt(mean_square) / correction + self.epsilon)
         return [weight * decay - change, mean, mean_square]
 
@@ -85,6 +92,12 @@ def _check_shared_settings(optimizer: Optimizer) -> None:
     checked_setting("weight_decay", optimizer.weight_decay)
     if not callable(optimizer.learning_rate):
         checked_setting("the learning rate", optimizer.learning_rate)
+
+
+def checked_count(name: str, number: object, least: int = 1) -> int:
+    if not isinstance(number, numbers.Integral) or not least <= int(number) < 2**63:
+        raise Error(f"{name} must be an integer of at least {least}, not {number!r}")
+    return int(number)
 
 
 def checked_setting(name: str, number: object, below: float = math.inf) -> float:

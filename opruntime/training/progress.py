@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 
 @contextlib.contextmanager
-def progress_bar(total: int, wanted: bool) -> Iterator[Callable[[int, str], None]]:
+def progress_bar(total: int | None, wanted: bool) -> Iterator[Callable[[int, str], None]]:
     """A function that shows the work done and a caption on a terminal, and does nothing in a pipe."""
     if not wanted or not sys.stderr.isatty():
         yield lambda done, caption: None

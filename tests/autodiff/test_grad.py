@@ -28,6 +28,7 @@ GRADIENT_CASES = {
         np.array([1, 4]),
     ),
     "Deferred": (lambda b, x, y: b.Squeeze(x) @ b.Squeeze(y * y), X, normal(3, 1), {"export": False}),
+    "After": (lambda b, x: b.After(x * x, b.Tanh(x)), X),
     "CheckShape": (lambda b, x: b.CheckShape(x * x, [2, 3]), X),
     "broadcasting both ways": (lambda b, x, y: x * y * y, normal(2, 1, 4), normal(3, 1)),
 }

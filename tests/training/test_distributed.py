@@ -21,7 +21,21 @@ def train(rank=0, rows=slice(0, 9), distributed=False):
     trainer = opruntime.Trainer(graph, "cross_entropy", "head.*", optimizer, seed=rank, distributed=distributed)
     loss = trainer.step({name: array[rows] for name, array in examples(9).items()})
     losses = trainer.fit(examples(15), epochs=2, batch_size=7)
-    return {**trainer.graph.weights, "losses": np.array([loss, *losses])}
+    return {**trainer.graph.weights, "losses": np.array([loss, *losses]), **train_in_earnest(rank, rows, distributed)}
+
+
+def train_in_earnest(rank, rows, distributed):
+    """Rank 1's labels are all ignored in the first step, and the classes do not weigh the same."""
+    loss, data = opruntime.CrossEntropy(class_weights=[1, 2, 5]), examples(9)
+    optimizers = {"*.bias": opruntime.SGD(0.5), "*": opruntime.SGD(0.1, momentum=0.5)}
+    settings = {"clip_norm": 0.1, "accumulate": 2, "distributed": distributed}
+    trainer = opruntime.Trainer(classifier(seed=rank), loss, None, optimizers, **settings)
+    own = {name: array[rows] for name, array in data.items()}
+    trainer.step(own | {"target": np.where(np.arange(9) < 6, data["target"], -100)[rows]})
+    trainer.update(trainer.gradients(own)[1])
+    trainer.fit([own], epochs=2, validation=data)
+    weights = {f"second {name}": array for name, array in trainer.weights.items()}
+    return {**weights, "validation": np.array(trainer.validation_losses)}
 
 
 def check_allreduce(rank):

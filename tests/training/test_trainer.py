@@ -1,4 +1,5 @@
 import io
+import pickle
 import sys
 
 import numpy as np
@@ -159,6 +160,19 @@ def test_a_failed_step_loses_nothing(change, message):
         (lambda: Trainer(classifier(), "cross_entropy", optimizer="sgd"), "opruntime.SGD"),
         (lambda: Trainer(classifier(), "cross_entropy").fit(examples(4) | {"target": [0]}), "same number"),
         (lambda: Trainer(classifier(), "cross_entropy").fit(examples(4), batch_size=0), "batch_size"),
+        (lambda: Trainer(classifier(), "cross_entropy", clip_norm=0), "clip_norm"),
+        (lambda: Trainer(classifier(), "cross_entropy", accumulate=0), "accumulate"),
+        (lambda: Trainer(classifier(), "cross_entropy", exclude="haed.*"), "matches no weight"),
+        (lambda: Trainer(classifier(), "cross_entropy", exclude="*"), "leaves no weight"),
+        (lambda: Trainer(classifier(), "cross_entropy", "temp*"), "'temperature' is left out: a single number"),
+        (lambda: Trainer(classifier(), "cross_entropy", None, {"head.*": SGD()}), "matches 'body.weight'"),
+        (lambda: Trainer(classifier(), "cross_entropy", None, {"*": SGD(), "head.*": SGD()}), "gets no tuned"),
+        (lambda: Trainer(classifier(), "cross_entropy").fit(iter([examples(4)]), epochs=2), "used up"),
+        (lambda: Trainer(classifier(), "cross_entropy").fit([]), "no batches"),
+        (lambda: Trainer(classifier(), "cross_entropy").fit(3), "iterable of batches"),
+        (lambda: Trainer(classifier(), "cross_entropy").update({"head.bias": [0, 0, 0]}), "has none for"),
+        (lambda: Trainer(classifier(), "cross_entropy", "head.bias").update({"head.bias": [0]}), "shape"),
+        (lambda: Trainer(classifier(), "cross_entropy", "head.bias").update({"head.bias": [np.nan] * 3}), "finite"),
         (lambda: AdamW(betas=(0.9, 1)), "betas"),
         (lambda: SGD(-1), "learning rate"),
     ],
@@ -183,3 +197,116 @@ def test_the_update_overwrites_the_state_and_nothing_of_the_users():
     plain.step(batch)
     np.testing.assert_allclose(tuned.weights["w"], plain.weights["w"], rtol=1e-5)
     np.testing.assert_array_equal(graph.weights["w"], initial)
+
+
+@pytest.mark.parametrize(("clip_norm", "size"), [(None, 1), (0.5, 1), (1e9, 1), (0.5, 1e12)])
+def test_every_nth_step_updates_by_the_clipped_mean(clip_norm, size, kernels):
+    graph = regression(3, np.float32)
+    trainer = Trainer(graph, "squared_error", None, SGD(falling), clip_norm=clip_norm, accumulate=3, kernels=kernels)
+    w, bias = graph.weights["w"].astype(np.float64), np.zeros(3)
+    for update in range(2):
+        before, sums = trainer.weights, [0, 0]
+        for rows in (5, 1, 2):
+            assert_same_bits(trainer.weights, before)
+            x, target = normal(rows, 4, dtype=np.float32) * np.float32(size), normal(rows, 3, dtype=np.float32)
+            with pytest.raises(Error, match="left as they were"):
+                trainer.step({"x": x * np.nan, "target": target})
+            trainer.step({"x": x, "target": target})
+            slope = 2 * (x @ w + bias - target) / target.size
+            sums = [sums[0] + x.T @ slope / 3, sums[1] + slope.sum(0) / 3]
+        norm = np.sqrt(sum(np.sum(each**2) for each in sums))
+        w, bias = (old - falling(update) * min(1, (clip_norm or norm) / norm) * g for old, g in zip((w, bias), sums))
+        assert_close(trainer.weights["w"], w.astype(np.float32))
+        assert_close(trainer.weights["bias"], bias.astype(np.float32))
+    assert trainer.steps == 6
+
+
+def test_a_step_is_gradients_and_then_update():
+    whole, halves = (Trainer(classifier(dropout=True), "cross_entropy", accumulate=2, clip_norm=0.1) for _ in range(2))
+    for count in (4, 5, 6, 7):
+        loss, gradients = halves.gradients(examples(count))
+        given = {name: array.copy() for name, array in gradients.items()}
+        halves.update(gradients)
+        assert loss == whole.step(examples(count))
+        assert_same_bits(gradients, given)
+        assert_same_bits(halves.weights, whole.weights)
+
+
+def test_an_optimizer_for_each_pattern():
+    graph = classifier()
+    optimizers = {"*.bias": SGD(0.5), "*": AdamW(0.1, weight_decay=2)}
+    trainer = Trainer(graph, "cross_entropy", optimizer=optimizers, exclude="body.*")
+    trainer.update({"head.weight": np.zeros((8, 3), np.float32), "head.bias": [2, 0, 0]})
+    assert_close(trainer.weights["head.weight"], graph.weights["head.weight"] * 0.8)
+    assert_close(trainer.weights["head.bias"], graph.weights["head.bias"] - np.float32([1, 0, 0]))
+
+
+def test_the_summary_accounts_for_every_weight():
+    b = opruntime.Builder()
+    x = b.input("x", np.float32, ["batch", 5]) - b.constant(np.ones(5, np.float32), "mean")
+    graph = b.build(logits=b.call(classifier(batch_norm=True), x))
+    assert Trainer(graph, "cross_entropy", exclude="norm.*", weights="*").summary().splitlines() == [
+        "Tuned: 4 weights, 72 numbers",
+        "  'mean': float32[5], AdamW, read by Sub on an input: exclude it if it is a fixed normalisation",
+        "  'body.weight': float32[5, 8], AdamW, read by MatMul",
+        "  'head.weight': float32[8, 3], AdamW, read by MatMul",
+        "  'head.bias': float32[3], AdamW, read by Add",
+        "Left out (excluded): 2 weights, 16 numbers",
+        "  'norm.scale': float32[8]",
+        "  'norm.bias': float32[8]",
+        "Left out (a running statistic, which follows the batches): 2 weights, 16 numbers",
+        "  'norm.mean': float32[8]",
+        "  'norm.variance': float32[8]",
+        "Left out (a single number, which only its exact name tunes): 1 weight, 1 number",
+        "  'temperature': float32[]",
+    ]
+
+
+def test_fit_takes_any_iterable_of_batches():
+    data = examples(12)
+    dicts = [{name: array[at : at + 5] for name, array in data.items()} for at in (0, 5, 10)]
+    expected = Trainer(classifier(), "cross_entropy").fit(data, 2, 5, shuffle=False)
+    assert Trainer(classifier(), "cross_entropy").fit(dicts, 2) == expected
+    pairs = ([batch["x"], batch["target"]] for batch in dicts)
+    assert Trainer(classifier(), "cross_entropy").fit(pairs) == expected[:1]
+
+
+def test_running_on_the_current_weights_plans_once(kernels, monkeypatch):
+    graph, data = classifier(hidden=2048, dropout=True, batch_norm=True), examples(7)
+    trainer = Trainer(graph, "cross_entropy", kernels=kernels)
+    trainer.run(None, {"x": data["x"]})
+    trainer.evaluate(data)
+    with monkeypatch.context() as patch:
+        patch.setattr(Executable, "__init__", lambda *_: pytest.fail("it planned again"))
+        trainer.fit(examples(16), 2, batch_size=4, validation=data)
+        (logits,) = trainer.run(None, {"x": data["x"]})
+    assert_close(logits, run_graph(trainer.graph, {"x": data["x"]})[0])
+    losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(7), data["target"]]
+    assert trainer.validation_losses[1:] == [pytest.approx(losses.mean(), rel=1e-4)]
+
+
+def test_cached_plans_spare_building_the_graphs(monkeypatch, tmp_path):
+    def train(**settings):
+        trainer = Trainer(classifier(dropout=True), "cross_entropy", **settings)
+        trainer.fit(examples(8), 2, 4)
+        return trainer
+
+    monkeypatch.setattr(opruntime.cache, "KEEPS_PLANS", True)
+    expected = train().weights
+    other = train(optimizer=AdamW(betas=(0.1, 0.1)), exclude="body.*").weights
+    assert not np.array_equal(other["head.bias"], expected["head.bias"])
+    with monkeypatch.context() as patch:
+        patch.setattr(opruntime.training.engine, "gradient_graph", lambda *_: pytest.fail("it was built"))
+        assert_same_bits(train().weights, expected)
+    assert_same_bits(pickle.loads(pickle.dumps(train())).weights, expected)
+
+
+def test_a_decoder_needs_no_past():
+    b = opruntime.Builder()
+    x, past = b.input("x", np.float32, ["batch", "new", 4]), b.input("past", np.float32, ["batch", "old", "width"])
+    present = b.Concat(past, x @ b.constant(normal(4, 3, dtype=np.float32), "w"), axis=1)
+    graph = b.build(logits=b.ReduceSum(present, [1], keepdims=0), present=present)
+    trainer = Trainer(graph, "cross_entropy", output="logits")
+    batch = {"x": normal(2, 5, 4, dtype=np.float32), "target": [0, 2]}
+    assert trainer.gradients(batch)[0] == trainer.gradients(batch | {"past": np.zeros((2, 1, 3), np.float32)})[0]
+    assert trainer.run(["present"], {"x": batch["x"]})[0].shape == (2, 5, 3)

@@ -40,6 +40,12 @@ def _check_shape(r: Lowering, node: Node) -> View:
     return view.restride(node.output.dims, view.strides)
 
 
+@lowers("After", dtypes=ELEMENTS, kind="view")
+def _after(r: Lowering, node: Node) -> View:
+    """Stages wait for the event because it counts as data, and within one, launches keep the nodes' order."""
+    return r.view(node.operands[0])
+
+
 @lowers("Transpose", dtypes=ELEMENTS, kind="view")
 def _transpose(r: Lowering, node: Node) -> View:
     view = r.view(node.operands[0])

@@ -1,4 +1,4 @@
-"""Operators that steer gradients: stopping, diverting or deferring them, undoing a broadcast, and checking a seed."""
+"""Operators that steer gradients: stopping, diverting or delaying them, undoing a broadcast, and checking a seed."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from opruntime.ir import Attribute, Builder, NoGradient, Parameter, Schema, Tens
 from opruntime.ir.schema import INDICES, NUMBERS
 from opruntime.kernels.precision import widened
 from opruntime.ops.axes import elementwise, to_a_shape
-from opruntime.ops.batching import Batch, leading
+from opruntime.ops.batching import Batch, Operand, leading
 from opruntime.ops.common import check_broadcasts, entries, pass_on, same_type, shape_of
 
 register(
@@ -32,6 +32,21 @@ register(
     expand=lambda b, x, value: b.Identity(value),
     gradient=lambda b, node, dy: (dy, None),
     batch=leading((0, 1)),
+)
+
+register(
+    "After",
+    Schema(
+        "Passes X on once `event` has been computed. A plan neither merges what follows with X's other readers nor "
+        "runs it sooner, which is what lets a backward pass compute values again instead of keeping them.",
+        inputs=(Parameter("X"), Parameter("event")),
+        outputs=(Parameter("Y"),),
+    ),
+    infer=same_type,
+    kernel=lambda x, event: x,
+    export=lambda b, x, event: b.Identity(x),
+    gradient=lambda b, node, dy: (dy, None),
+    batch=lambda batch: Operand(batch.apply({})[0], batch.mapped[0]),
 )
 
 register(

@@ -1,24 +1,18 @@
 """Replacing the nodes that read some weights, in subgraphs too, by nodes that read new weights of the same names."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from opruntime.ir import Builder, Graph, Node, Value
 from opruntime.ir.rewriting import copy_nodes, copy_of, rewrite, start_copy
-from opruntime.ops.control.bodies import close, split_captures
+from opruntime.ops.control.reopening import all_nodes as all_nodes
+from opruntime.ops.control.reopening import at_every_depth, outer_values
 
 ROUNDED_ACTIVATIONS = "opruntime.accuracy_level_4"
 """A key of the model's metadata: a JSON list of the weights whose products may round their other operand to 8 bits."""
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in node.subgraphs.values():
-            yield from all_nodes(body)
 
 
 class Replacer:
@@ -27,19 +21,15 @@ class Replacer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.root, self._copies = start_copy(graph)
-        self._outer: dict[Value, Value] = {}
+        self._outer = outer_values(graph)
         self._names: dict[str, str] = {}
-        for node in all_nodes(graph):
-            for body in node.subgraphs.values():
-                pairs = zip(*(split_captures(x, node.attrs["captures"])[1] for x in (body.inputs, node.inputs)))
-                self._outer.update(pairs)  # type: ignore[arg-type]
 
     def replace(self, b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
         raise NotImplementedError
 
     def source(self, value: Value) -> Value:
         """The value of the old graph that this one is, or has captured."""
-        return self.source(self._outer[value]) if value in self._outer else value
+        return self._outer.get(value, value)
 
     def weight(self, array: np.ndarray, name: str) -> Value:
         """It gets this name if the old value of that name is no longer needed."""
@@ -51,7 +41,7 @@ class Replacer:
 
     def run(self) -> Graph:
         b, graph, copies = self.root, self._graph, self._copies
-        copy_nodes(b, graph.nodes, copies, self._copy)
+        copy_nodes(b, graph.nodes, copies, at_every_depth(self.replace))
         named = {value: b.rename(copy_of(b, value, copies), value.name) for value in dict.fromkeys(graph.outputs)}
         result = b.finish([named[value] for value in graph.outputs])
         taken = set(result.values)
@@ -60,20 +50,3 @@ class Replacer:
                 taken.add(name)
                 value.name = name
         return rewrite(dataclasses.replace(result))  # a copy, whose Builder has never held the old weights
-
-    def _copy(self, b: Builder, node: Node, inputs: Sequence[Any]) -> Any:
-        if not node.subgraphs:
-            return self.replace(b, node, inputs)
-        own, captured = split_captures(inputs, node.attrs["captures"])
-        bodies = {name: self._copy_body(b, body, captured) for name, body in node.subgraphs.items()}
-        return b.apply(node.op, own, {**node.attrs, **bodies, "captures": 0}, len(node.outputs))
-
-    def _copy_body(self, parent: Builder, body: Graph, captured: Sequence[Value]) -> Graph:
-        b = parent.subgraph(body.metadata.name)
-        b.reserve(body.values)
-        own, stand_ins = split_captures(body.inputs, len(captured))
-        copies = {x: b.input(x.name, x.type) for x in own} | dict(zip(stand_ins, map(b.adopt, captured)))
-        for old, new in copies.items():  # a branch may have been typed without the shapes that it cannot take
-            new.type, new.contents = old.type, old.contents
-        copy_nodes(b, body.nodes, copies, self._copy)
-        return close(b, [copy_of(b, value, copies) for value in body.outputs])

@@ -1,0 +1,51 @@
+import re
+
+import numpy as np
+import pytest
+
+import opruntime
+from opruntime import Error, Trainer
+from tests.support import assert_close, normal
+
+ROWS, WIDTH, LAYERS = 256, 32, 16
+LAYER_BYTES = ROWS * 4 * WIDTH * 4
+
+
+def residual_net(dropout):
+    b = opruntime.Builder()
+    x = b.input("x", np.float32, ["batch", WIDTH])
+    for layer in range(LAYERS):
+        up, down = (
+            b.constant(normal(*shape, dtype=np.float32, seed=layer) / 12, f"{layer}.{shape[0]}")
+            for shape in ((WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH))
+        )
+        change = b.Tanh(x @ up) @ down
+        x = x + (b.Dropout(change, 0.25, True) if dropout else change)
+    return b.build(y=x)
+
+
+@pytest.mark.parametrize(("dropout", "kernels"), [(False, "generated"), (True, "auto"), (True, "numpy")])
+def test_a_budget_is_met_with_the_same_gradients(dropout, kernels):
+    graph, x = residual_net(dropout), normal(ROWS, WIDTH, dtype=np.float32)
+    batch, budget = {"x": x, "target": -x}, (14 if dropout else 10) * LAYER_BYTES
+    free, held = (Trainer(graph, "squared_error", memory_budget=each, kernels=kernels) for each in (None, budget))
+    (loss, gradients), (own_loss, own_gradients) = free.gradients(batch), held.gradients(batch)
+    assert loss == own_loss
+    assert_close(list(own_gradients.values()), list(gradients.values()))
+    free_text, held_text = free.explain(batch), held.explain(batch)
+    assert held_text.count("MatMul") > free_text.count("MatMul"), "the copies were not merged back"
+    assert held.explain({"x": x[:64], "target": x[:64]}).count("MatMul") == free_text.count("MatMul")
+    if kernels == "generated":
+        arenas = [float(re.search(r"arena (\S+) MB", text)[1]) * 1e6 for text in (free_text, held_text)]
+        assert arenas[0] > LAYERS * LAYER_BYTES > budget > arenas[1]
+
+
+def test_a_budget_that_cannot_be_met_says_what_is_needed():
+    x = normal(ROWS, WIDTH, dtype=np.float32)
+    trainer = Trainer(residual_net(False), "squared_error", memory_budget=1000, kernels="numpy")
+    with pytest.raises(Error, match=r"needs [\d,]+ bytes") as failure:
+        trainer.step({"x": x, "target": x})
+    least = int(re.search(r"needs (\S+)", str(failure.value))[1].replace(",", ""))
+    assert Trainer(residual_net(False), "squared_error", memory_budget=least, kernels="numpy").step(
+        {"x": x, "target": x}
+    )
