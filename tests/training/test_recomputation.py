@@ -34,7 +34,8 @@ def test_a_budget_is_met_with_the_same_gradients(dropout, kernels):
     assert_close(list(own_gradients.values()), list(gradients.values()))
     free_text, held_text = free.explain(batch), held.explain(batch)
     assert held_text.count("MatMul") > free_text.count("MatMul"), "the copies were not merged back"
-    assert held.explain({"x": x[:64], "target": x[:64]}).count("MatMul") == free_text.count("MatMul")
+    small = {"x": x[:8], "target": x[:8]}
+    assert held.explain(small).count("MatMul") == free.explain(small).count("MatMul")
     if kernels == "generated":
         arenas = [float(re.search(r"arena (\S+) MB", text)[1]) * 1e6 for text in (free_text, held_text)]
         assert arenas[0] > LAYERS * LAYER_BYTES > budget > arenas[1]
