@@ -18,8 +18,9 @@ from opruntime.codegen.structs import Struct
 ADDRESS, TASKS, LENGTH, HEADER = range(4)
 """The words at the start of a record."""
 
-FAULT, ABSOLUTE, ARENA, FIRST_ARRAY = range(4)
-"""The words of `bases`: a flag that kernels set, zero, the arena's address, then those of the run's own arrays."""
+FAULT, PAUSED, SPENT, ABSOLUTE, ARENA, FIRST_ARRAY = range(6)
+"""The words of `bases`: a flag that kernels set, one that loops set and their work since they last did, zero, the
+arena's address, then those of the run's own arrays."""
 
 A = TypeVar("A", bound=Arguments[Any, Any])
 
@@ -43,6 +44,9 @@ class Kernel(Struct, Routine):
 
     reads_all: ClassVar[bool] = True
     """False for a kernel that picks a few cells from its inputs, so that profiles do not count them whole."""
+
+    may_pause: ClassVar[bool] = False
+    """Whether it may return unfinished, to be called again: see kinds/control.py."""
 
     @functools.cache  # noqa: B019 - kernels live as long as their code, which is never unloaded
     def shared(self) -> Self:

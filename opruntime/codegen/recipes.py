@@ -34,3 +34,13 @@ class FirstEntries(Recipe):
 
     def make(self) -> np.ndarray:
         return np.arange(self.length) < self.count
+
+
+class Listed(Recipe):
+    """A small tensor whose entries are sizes."""
+
+    entries: tuple[Count, ...]
+    shape: tuple[Count, ...]
+
+    def make(self) -> np.ndarray:
+        return np.array(self.entries).reshape(self.shape)

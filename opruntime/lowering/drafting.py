@@ -39,10 +39,11 @@ class Drafts:
         finally:
             self.credited = outer
 
-    def launch(self, launch: Launch, outputs: Sequence[View]) -> None:
-        """Append a kernel that takes no fusion. It reads the other buffers among its arguments."""
-        written = {view.buffer for view in outputs}
-        inputs = [view for view in parts_of(launch.arguments, View) if view.buffer not in written]
+    def launch(self, launch: Launch, outputs: Sequence[View], inputs: Sequence[View] | None = None) -> None:
+        """Append a kernel that takes no fusion. Without `inputs`, it reads the other buffers among its arguments."""
+        if inputs is None:
+            written = {view.buffer for view in outputs}
+            inputs = [view for view in parts_of(launch.arguments, View) if view.buffer not in written]
         self._add(Draft(lambda _: launch, inputs, outputs), outputs)
 
     def produce(

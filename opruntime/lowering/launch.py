@@ -49,6 +49,6 @@ class Launch:
     rows: Rows | None = None
     """Only with a `RowwiseSchedule`."""
     members: Sequence[Launch] = ()
-    """For a chain: the launches that it runs. Their cuts are the `members` of its own."""
+    """For a chain, loop or branch: the launches that it runs. Their cuts are the `members` of its own."""
     private: dict[Buffer, Dim] = field(default_factory=dict)
     """For a chain: the buffers between its members, each with the elements in one row."""

@@ -26,3 +26,6 @@ NARROWING = True
 
 CACHES_IN_PLACE = True
 """A stream's cache grows in place, so that a run writes only its new rows."""
+
+CONTROL_FLOW = True
+"""An If, Loop or Scan with small subgraphs runs as generated code."""

@@ -62,10 +62,10 @@ def lower_region(
         placed[value], orders[value] = view, order
         taken.add(view.buffer)
     live = set(taken)
-    launches = _live_launches(r.drafts.each_run, live)
+    launches = live_launches(r.drafts.each_run, live)
     if optimisations.CHAINS:
         launches = form_chains(machine, launches, taken, assumptions.estimate)
-    setup = _live_launches(r.drafts.setup, live)
+    setup = live_launches(r.drafts.setup, live)
     inputs = {value: view for value, view in r.values.inputs.items() if view.buffer in live}
     return Region(inputs, placed, launches, setup, refused, left_over, r.values.views | placed)
 
@@ -87,7 +87,7 @@ def _lower_nodes(r: Lowering, nodes: Sequence[Node]) -> tuple[dict[Node, str], l
     return refused, left_over
 
 
-def _live_launches(drafts: Sequence[Draft], live: set[Buffer]) -> list[Launch]:
+def live_launches(drafts: Sequence[Draft], live: set[Buffer]) -> list[Launch]:
     """The launches that lead to the live buffers, without the stores that nothing reads."""
     launches = []
     for draft in reversed(drafts):

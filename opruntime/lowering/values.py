@@ -48,6 +48,10 @@ class Values:
         for value, tensor in zip(node.outputs, tensors):
             self._tensors[value], self.makers[value] = tensor, makers
 
+    def place(self, value: Value, view: View) -> None:
+        """Say where a value lies that no node here makes, such as the input of a subgraph."""
+        self._tensors[value] = view
+
     def view(self, value: Value) -> View:
         """Where the value is in memory, computing it first if it is pending."""
         tensor = self._tensors.get(value)

@@ -14,6 +14,7 @@ from opruntime.ir.types import BOOL
 from opruntime.runtime.feeds import SharedSize, shared_sizes
 
 _MOST_SWITCHES = 3
+_FEW_TURNS = 16
 
 
 class Request(NamedTuple):
@@ -41,6 +42,8 @@ class Problem(NamedTuple):
     """The positions of the single booleans that choose a branch. Each choice gets plans of its own."""
     runs_once: bool
     """Whether a node has an effect outside the run, so that no plan may reorder it or start again."""
+    repeats: bool
+    """Whether a loop over tensors may take more than a few turns, which is much work however small its tensors are."""
     most_elements: int
     """Of any tensor, leaving out its symbolic axes."""
     most_growing: int
@@ -97,6 +100,7 @@ def survey(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Val
         shared_sizes=(),
         switches=_switches(nodes, inputs),
         runs_once=_runs_once(nodes),
+        repeats=any(map(_repeats, nodes)),
         most_elements=max(map(fixed_elements, shapes), default=0),
         most_growing=max((fixed_elements(shape) for shape in shapes if symbols_in(shape)), default=1),
     )
@@ -108,6 +112,15 @@ def fixed_elements(shape: Sequence[object]) -> int:
 
 def _runs_once(nodes: Sequence[Node]) -> bool:
     return any(node.op.runs_once or any(_runs_once(g.nodes) for g in node.subgraphs.values()) for node in nodes)
+
+
+def _repeats(node: Node) -> bool:
+    if node.op.kind == "loop" and all(value.has_rank for value in (*node.operands, *node.outputs)):
+        from opruntime.ops.control.turns import turns_of
+
+        if not isinstance(most := turns_of(node).most, int) or most > _FEW_TURNS:
+            return True
+    return any(_repeats(inner) for graph in node.subgraphs.values() for inner in graph.nodes)
 
 
 def _switches(nodes: Sequence[Node], inputs: Sequence[Value]) -> tuple[int, ...]:

@@ -63,7 +63,7 @@ class Program:
         self._never = 'kernels="numpy"' if settings.kernels == "numpy" else None
         if problem.runs_once:
             self._never = self._never or "a node has an effect outside the run, so no plan may start again"
-        self._is_large = settings.kernels == "generated" or problem.most_elements >= TINY
+        self._is_large = settings.kernels == "generated" or problem.repeats or problem.most_elements >= TINY
         self._large_feeds = [(i, _large_feed(type_, problem.most_growing)) for i, type_ in tensors.items()]
 
     def prepare(self, may_grow: bool = False) -> list[Chosen]:
@@ -93,6 +93,18 @@ class Program:
     def prepare_with_bodies(self) -> Iterator[Chosen]:
         """`prepare`, and likewise for the subgraphs that those plans run."""
         yield from self.prepare(may_grow=True)
+        yield from self._prepare_bodies()
+
+    def prepare_for(self, inputs: Sequence[Any]) -> None:
+        """Make the plan that these inputs would try first, and those of its subgraphs."""
+        if self._never or not self._is_large_for(inputs) or isinstance(self._plans(self._variant(inputs))[0], str):
+            self._reference_plan()
+        list(self._prepare_bodies())
+
+    def _is_large_for(self, inputs: Sequence[Any]) -> bool:
+        return self._is_large or any(inputs[i].size >= large for i, large in self._large_feeds)
+
+    def _prepare_bodies(self) -> Iterator[Chosen]:
         firsts = [plans[0] for plans in self._optimised.values() if not isinstance(plans[0], str)]
         for executable in firsts or filter(None, [self._reference]):
             for kernel in executable.kernels:
@@ -108,7 +120,7 @@ class Program:
             watch.check_deadline()
         if self._never is not None:
             reason = self._never
-        elif self._is_large or any(inputs[i].size >= large for i, large in self._large_feeds):
+        elif self._is_large or self._is_large_for(inputs):
             result = self._run_optimised(inputs, watch, for_caller)
             if not isinstance(result, str):
                 return result
@@ -255,7 +267,11 @@ def kernel_for(node: Node, constants: Sequence[Any], settings: Settings) -> Call
     """The node as a function of its input arrays."""
     if node.op.kernel is None:
         return _LateExpansion(node, settings)
-    return bound_kernel(node, {name: _Body(node, name, constants, settings) for name in node.subgraphs})
+    unplanned: list[Callable[[Sequence[Any]], None]] = []
+    bodies = {name: _Body(node, name, constants, settings, unplanned) for name in node.subgraphs}
+    if node.op.kind == "branch" and settings.kernels != "numpy":
+        unplanned += [body.prepare_for for body in bodies.values()]
+    return bound_kernel(node, bodies)
 
 
 def _whole_program(graph: Graph, bound: dict[str, np.ndarray], settings: Settings, title: str) -> Program:
@@ -265,9 +281,15 @@ def _whole_program(graph: Graph, bound: dict[str, np.ndarray], settings: Setting
 
 
 class _Body:
-    """A subgraph as a function. It is planned when first called, with the constants that it captures built in."""
+    """A subgraph as a function. It is planned when first called, with the constants that it captures built in.
 
-    def __init__(self, node: Node, name: str, constants: Sequence[Any], settings: Settings) -> None:
+    The branches of an If share `unplanned`, so that the first call plans both and no later run stalls.
+    """
+
+    def __init__(
+        self, node: Node, name: str, constants: Sequence[Any], settings: Settings, unplanned: list[Any]
+    ) -> None:
+        self._unplanned = unplanned
         self._graph, self._settings, self._title = node.attrs[name], settings, f"the {name} of {node.label}"
         inputs, count = self._graph.inputs, node.attrs.get("captures", 0)
         captured = zip(inputs[len(inputs) - count :], constants[len(constants) - count :])
@@ -283,7 +305,18 @@ class _Body:
         return _whole_program(self._graph, self._bound, self._settings, self._title)
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        return self.program.run([inputs[i] if to is None else np.asarray(inputs[i], to) for i, to in self._passed])
+        if self._unplanned:
+            for prepare in list(self._unplanned):
+                prepare(inputs)
+            self._unplanned.clear()
+        return self.program.run(self._own(inputs))
+
+    def prepare_for(self, inputs: Sequence[Any]) -> None:
+        with contextlib.suppress(Error):  # a branch may suit only other shapes
+            self.program.prepare_for(self._own(inputs))
+
+    def _own(self, inputs: Sequence[Any]) -> list[Any]:
+        return [inputs[i] if to is None else np.asarray(inputs[i], to) for i, to in self._passed]
 
 
 class _LateExpansion:

@@ -14,7 +14,7 @@ import numpy as np
 
 from opruntime import limits
 from opruntime.codegen import compiler, team
-from opruntime.codegen.kernel import ARENA, FAULT, FIRST_ARRAY
+from opruntime.codegen.kernel import ARENA, FAULT, FIRST_ARRAY, PAUSED
 from opruntime.codegen.machine import Machine
 from opruntime.errors import Error
 from opruntime.ir import dims
@@ -58,7 +58,7 @@ class Native:
             bound = Table([launch], self.target, {}).bind({})
             self._setups[call] = bound, memory.permanent(bound.workspace_bytes)
         bound, workspace = self._setups[call]
-        bases = (ctypes.c_int64 * (FIRST_ARRAY + len(operands)))(0, 0, *_addresses([workspace, *operands]))
+        bases = (ctypes.c_int64 * (FIRST_ARRAY + len(operands)))(0, 0, 0, 0, *_addresses([workspace, *operands]))
         self.run(bound, bases, 0, bound.words.nbytes)
 
 
@@ -100,16 +100,18 @@ class LinkedNativeStep:
         else:
             outputs = [allocate() for allocate in allocators]
         workspace = self._take_workspace(bound.workspace_bytes)
-        bases = self._bases(0, 0, workspace[1], *_addresses(arrays + outputs))
+        bases = self._bases(0, 0, 0, 0, workspace[1], *_addresses(arrays + outputs))
         if table.GUARD_BYTES:
             guard_bytes.fill(bound, workspace[0])
         if watch is not None and watch.timings is not None:
-            self._trace(bound, bases, sizes, watch.timings)
+            self._trace(bound, bases, sizes, watch, watch.timings)
         else:
             for start, stop in slices:
                 if watch is not None:
                     watch.check_deadline()
                 self._native.run(bound, bases, start, stop)
+                if bases[PAUSED]:
+                    self._resume(bound, bases, stop, watch)
         if table.GUARD_BYTES:
             guard_bytes.check(bound, workspace[0], outputs)
         self._workspaces.append(workspace)
@@ -117,6 +119,14 @@ class LinkedNativeStep:
             raise BeyondKernelError("a kernel met data beyond it, such as an index out of range or a huge angle")
         for array, (register, order) in zip(outputs, self._outputs):
             values[register] = array if order is None else array.transpose(order)
+
+    def _resume(self, bound: Bound, bases: Any, stop: int, watch: Watch | None) -> None:
+        """Finish the launch that ends at this byte, if it has paused."""
+        start = self._table.starts[self._table.starts.index(stop) - 1]
+        while bases[PAUSED] and not bases[FAULT]:
+            if watch is not None:
+                watch.check_deadline()
+            self._native.run(bound, bases, start, stop)
 
     def _take_workspace(self, size: int) -> tuple[np.ndarray, int]:
         """A block that no other run is using, and its address."""
@@ -131,10 +141,11 @@ class LinkedNativeStep:
         block = memory.permanent(size)
         return block, block.ctypes.data
 
-    def _trace(self, bound: Bound, bases: Any, sizes: Sizes, timings: list[Timing]) -> None:
+    def _trace(self, bound: Bound, bases: Any, sizes: Sizes, watch: Watch, timings: list[Timing]) -> None:
         times = [time.perf_counter()]
         for start, stop in itertools.pairwise(self._table.starts):
             self._native.run(bound, bases, start, stop)
+            self._resume(bound, bases, stop, watch)
             times.append(time.perf_counter())
         for launch, (began, ended) in zip(self._step.launches, itertools.pairwise(times)):
             flops, moved = dims.evaluate_all((launch.flops, launch.bytes), sizes)
@@ -151,6 +162,10 @@ class _Binder:
         self._distinct_costs = {cost: cost[0] + cost[1] * _FLOPS_IN_BYTE for cost in set(costs)}
         self._costs = list(map(self._distinct_costs.__getitem__, costs))
         total = sum(self._distinct_costs[cost] * count for cost, count in collections.Counter(costs).items())
+        ends = zip(laid_out.starts[1:], step.launches)
+        self._cuts = {0, laid_out.starts[-1], *(end for end, launch in ends if launch.call.may_pause)}
+        """Where a slice ends whatever the sizes."""
+        self._fewest_slices = list(itertools.pairwise(sorted(self._cuts)))
         self._totals = Formulas([total, *step.tensor_bytes])
         others = (*step.tensor_bytes, *(size for _, shape in shapes for size in shape))
         self.symbols = laid_out.symbols | symbols_in({*others, *itertools.chain(*self._distinct_costs)})
@@ -160,18 +175,18 @@ class _Binder:
         if max(tensor_bytes, default=0) > limits.tensor_bytes:
             raise BeyondKernelError("a tensor passes opruntime.limits.tensor_bytes")  # the NumPy tier names the node
         allocators = [_allocator(dtype, tuple(shape(sizes))) for (dtype, _), shape in self._distinct.items()]
-        slices = self._slices(sizes) if cost > SLICE_FLOPS else [(0, self._table.starts[-1])]
+        slices = self._slices(sizes) if cost > SLICE_FLOPS else self._fewest_slices
         return _Sized(self._table.bind(sizes), [allocators[number] for number in self._outputs], slices)
 
     def _slices(self, sizes: Sizes) -> list[tuple[int, int]]:
         costs = dict(zip(self._distinct_costs.values(), dims.evaluate_all(self._distinct_costs.values(), sizes)))
-        cuts, total = [0], 0
+        cuts, total = set(self._cuts), 0
         for start, cost in zip(self._table.starts, map(costs.__getitem__, self._costs)):
             total += cost
             if total > SLICE_FLOPS and start:
-                cuts.append(start)
+                cuts.add(start)
                 total = cost
-        return list(itertools.pairwise([*cuts, self._table.starts[-1]]))
+        return list(itertools.pairwise(sorted(cuts)))
 
 
 def _allocator(dtype: np.dtype, shape: tuple[int, ...]) -> Callable[[], np.ndarray]:

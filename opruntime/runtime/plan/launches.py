@@ -69,9 +69,13 @@ class Call(Struct):
     arguments: Arguments[Any, Any]
     schedule: Schedule
     members: tuple[Call, ...] = ()
-    """For a chain: the calls that it runs, on its own operands. Their cuts are the `members` of its own."""
+    """For a chain, loop or branch: the calls that it runs, on its own operands and with its cut's `members`."""
     row_bytes: tuple[Dim, ...] = ()
     """For a chain: the length of a row of each buffer that its members pass on in a thread's scratch."""
+
+    @property
+    def may_pause(self) -> bool:
+        return self.kernel.may_pause or any(member.may_pause for member in self.members)
 
 
 class Launch(NamedTuple):

@@ -14,13 +14,13 @@ from opruntime.ir.types import FLOAT32, FLOAT64, HALVES
 from opruntime.lowering import optimisations
 from opruntime.lowering.registry import rule_for
 from opruntime.passes.attention import is_attend, with_attention
-from opruntime.passes.narrow_types import NarrowTypeSimplifier
 from opruntime.passes.picked_rows import with_rows_picked_early
 from opruntime.runtime.model import Model
 from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.steps import Plan
 from opruntime.runtime.planner.assembly import Assembler
 from opruntime.runtime.planner.caches import Caches
+from opruntime.runtime.planner.control import ControlSimplifier
 from opruntime.runtime.planner.partition import partition
 from opruntime.runtime.planner.simplifying import simplified
 from opruntime.runtime.problem import Problem, Variant
@@ -43,7 +43,7 @@ def optimised_plan(
     assumptions = Assumptions()
     input_dims = _input_dims(problem, variant, examples, assumptions)
     note_symbols = functools.partial(_note_symbols, assumptions, examples)
-    simplifier = NarrowTypeSimplifier(functools.partial(_expands, any(node.is_gradient for node in model.graph.nodes)))
+    simplifier = ControlSimplifier(functools.partial(_expands, any(node.is_gradient for node in model.graph.nodes)))
     with (
         assumptions.active(),
         simplified(model, problem, input_dims, simplifier, dict(variant.switches), note_symbols) as graph,

@@ -80,10 +80,10 @@ class _Refusals(dict[Node, OnNumpy | None]):
         return refusal
 
     def _decide(self, node: Node) -> OnNumpy | None:
-        if _is_bookkeeping(node):
+        if _is_bookkeeping(node) and not node.subgraphs:
             return OnNumpy(node, "arithmetic on a few indices", is_fallback=False)
         if node in self._defining:
-            reason: str | None = "the shape of its result depends on the data"
+            reason: str | None = getattr(node, "refusal", None) or "the shape of its result depends on the data"
         elif (reason := why_not_generated(node, self._assumptions)) is None:
             return None
         if node.subgraphs:
@@ -114,7 +114,7 @@ def _is_worth_generating(stage: Stage, outputs: set[Value], assumptions: Assumpt
     """Views cost NumPy nothing either, unless one that moves its axes must be copied for the caller."""
     copies = any(node.output in outputs for node in stage.nodes)
     computing = [n for n in stage.nodes if rule_of(n).kind != "view" or (copies and "perm" in n.attrs)]
-    if len(computing) > _FEW_NODES:
+    if len(computing) > _FEW_NODES or any(node.subgraphs for node in computing):
         return True
     tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
     sizes = [dims.product(value.dims) for value in tensors]
