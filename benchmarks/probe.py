@@ -55,6 +55,15 @@ def decoder_memory(runtime: str, name: str) -> float:
     return peak_megabytes()
 
 
+def lora_memory(runtime: str, name: str) -> float:
+    from benchmarks import lora
+
+    step = lora.our_step(name) if runtime == OURS else lora.peft_step()
+    for _ in range(3):
+        step()
+    return peak_megabytes()
+
+
 def mixed_lengths(runtime: str, name: str) -> float:
     """The total over 200 sentences of 4 to 127 tokens, after one run at a length that is not among them."""
     rng = np.random.default_rng(0)
@@ -68,7 +77,8 @@ def mixed_lengths(runtime: str, name: str) -> float:
 
 
 PROBES = {
-    probe.__name__: probe for probe in (first_result, inference_memory, training_memory, decoder_memory, mixed_lengths)
+    probe.__name__: probe
+    for probe in (first_result, inference_memory, training_memory, decoder_memory, lora_memory, mixed_lengths)
 }
 
 

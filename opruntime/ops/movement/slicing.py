@@ -115,6 +115,8 @@ def _slice(x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: Any = None
 def _slice_gradient(b: Builder, node: Node, dy: Value) -> Value:
     x, *bounds = node.operands[0], *node.inputs[1:]
     ranges = slice_ranges(x, *bounds)  # type: ignore[arg-type]
+    if ranges and node.output.dims == x.dims and {step for _, _, step in ranges} - {1} == {-1}:
+        return b.Slice(dy, *bounds)  # a reversal is its own adjoint, and a view
     if not ranges or not all(isinstance(first, int) and step == 1 for first, _, step in ranges):
         return b.SliceGradient(dy, shape_of(b, x), *bounds)
     begins = [first for first, _, _ in ranges]
