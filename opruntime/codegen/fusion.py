@@ -15,10 +15,14 @@ import numpy as np
 from opruntime.codegen import functions
 from opruntime.codegen.arguments import Arguments, P, S
 from opruntime.codegen.kernel import Task
-from opruntime.codegen.language import I64, Expr, Pointer
+from opruntime.codegen.language import F64, I32, I64, Expr, Pointer
 from opruntime.codegen.structs import Struct
 
 Access = Literal["fixed", "dense", "strided"]
+
+
+def access(stride: object) -> Access:
+    return "fixed" if stride == 0 else "dense" if stride == 1 else "strided"
 
 
 class Operand(NamedTuple):
@@ -75,16 +79,38 @@ def _sign(x: Expr) -> Expr:
     return x.k.select(x > 0, x.k.constant(1, x.dtype), x.k.select(x < 0, -1, x))
 
 
-FLOAT32_FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    name: getattr(functions, name) for name in ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos")
-}
-COSTLY = frozenset(FLOAT32_FUNCTIONS)
+def _quotient(a: Expr, b: Expr) -> Expr:
+    """Of integers, toward zero. Division by zero gives zero, and the one quotient that overflows wraps."""
+    k = a.k
+    if a.dtype.itemsize < 8:  # exact, and no processor divides vectors of integers
+        whole = (a.to(F64) / b.to(F64)).to(I32).to(a.dtype)
+    else:
+        safe = k.select(b.equals(0) | b.equals(-1), 1, b)
+        whole = k.compute(f"sdiv {a.typed}, {safe.ref}", a.dtype, a.lanes)
+    return k.select(b.equals(0), 0, k.select(b.equals(-1), -a, whole) if a.dtype.kind == "i" else whole)
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    """Of integers, with the sign of a."""
+    return a.k.select(b.equals(0), 0, a - _quotient(a, b) * b)
+
+
+def _modulo(a: Expr, b: Expr) -> Expr:
+    """Of integers, with the sign of b."""
+    rest = _remainder(a, b)
+    return a.k.select(rest.differs(0) & ((rest ^ b) < 0), rest + b, rest)
+
+
+COSTLY = frozenset({*functions.UNARY, "power"})
 ARITHMETIC: dict[str, Callable[..., Expr]] = {
-    **FLOAT32_FUNCTIONS,
+    **functions.UNARY,
+    "power": functions.power,
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "divide": operator.truediv,
+    "divide": lambda a, b: a / b if a.dtype.kind == "f" else _quotient(a, b),
+    "remainder": _remainder,
+    "modulo": _modulo,
     "negate": operator.neg,
     "abs": lambda x: x.k.math("fabs", x) if x.dtype.kind == "f" else x.k.select(x < 0, -x, x),
     "sign": _sign,
@@ -106,7 +132,7 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "not": operator.invert,
     "where": lambda condition, a, b: a.k.select(condition, a, b),
 }
-REDUCTIONS = ("sum", "largest", "smallest")
+REDUCTIONS = ("sum", "product", "largest", "smallest")
 
 
 class Evaluator:

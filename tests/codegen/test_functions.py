@@ -17,6 +17,15 @@ FUNCTIONS = {
     "Erf": (scipy.special.erf, 7),
     "Sin": (np.sin, 3),
     "Cos": (np.cos, 3),
+    "Tan": (np.tan, 5),
+    "Asin": (np.arcsin, 4),
+    "Acos": (np.arccos, 4),
+    "Atan": (np.arctan, 4),
+    "Sinh": (np.sinh, 7),
+    "Cosh": (np.cosh, 4),
+    "Asinh": (np.arcsinh, 5),
+    "Acosh": (np.arccosh, 5),
+    "Atanh": (np.arctanh, 5),
     "Sqrt": (np.sqrt, 0.5),
 }
 LIMITS = np.finfo(np.float32)
@@ -37,7 +46,7 @@ def both_results(name, x):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_accuracy(generated, name):
-    x = arguments(1e7 if name in ("Sin", "Cos") else LIMITS.max)
+    x = arguments(1e7 if name in ("Sin", "Cos", "Tan") else LIMITS.max)
     y, exact, rounded = both_results(name, x)
     ordinary = np.isfinite(rounded)
     np.testing.assert_array_equal(y[~ordinary], rounded[~ordinary])
@@ -72,3 +81,31 @@ def test_fused_activations_stay_accurate_near_zero(generated, name):
     x = np.outer([-1, 1], np.logspace(-20, 0, 200)).astype(np.float32)
     exact = run(lambda b, x: getattr(b, name)(x), x.astype(np.float64), kernels="numpy")
     np.testing.assert_allclose(run(lambda b, x: getattr(b, name)(x), x, kernels="auto"), exact, rtol=2e-6)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_float64_accuracy(generated, name):
+    """The references are themselves good to about one unit in the last place."""
+    is_periodic = name in ("Sin", "Cos", "Tan")
+    spread = np.logspace(-320, 7 if is_periodic else 308, 3000)
+    x = np.concatenate(
+        [spread, np.linspace(0, 7, 9001), np.linspace(7, 750, 999), np.arange(99) * (np.pi / 2), [np.nan]]
+    )
+    x = np.concatenate([x, -x, [] if is_periodic else [np.inf, -np.inf]])
+    with np.errstate(all="ignore"):
+        exact = FUNCTIONS[name][0](x)
+    y = run(lambda b, x: getattr(b, name)(x), x, kernels="generated", dynamic=True)
+    np.testing.assert_allclose(y, exact, rtol=5 * 2.0**-52, atol=np.finfo(np.float64).tiny * 2.0**-40)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_general_powers(generated, dtype):
+    special = [0, 0.5, 1, 2, 3, 2.5, 1e-40, 1e30, np.inf, np.nan]
+    x = np.concatenate([special, np.logspace(-30, 30, 150), np.linspace(0.6, 1.5, 150)]).astype(dtype)
+    y = np.concatenate([special, np.linspace(0, 300, 140)]).astype(dtype)
+    x, y = np.append(x, -x)[:, None], np.append(y, -y)
+    with np.errstate(all="ignore"):
+        exact = np.power(*np.broadcast_arrays(x.astype(np.float64), y.astype(np.float64))).astype(dtype)
+    actual, limits = run(lambda b, x, y: b.Pow(x, y), x, y, kernels="generated"), np.finfo(dtype)
+    np.testing.assert_allclose(actual, exact, rtol=4 * limits.eps, atol=4 * limits.smallest_subnormal)
+    np.testing.assert_array_equal(np.signbit(actual[exact == 0]), np.signbit(exact[exact == 0]))

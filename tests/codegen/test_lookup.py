@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import opruntime
+from tests.codegen.generated import agree
 from tests.support import assert_tiers_agree, make_graph, normal, run
 
 pytestmark = pytest.mark.usefixtures("generated")
@@ -110,3 +111,18 @@ def test_a_count_of_nonzeros_in_a_shape_is_not_bet_on():
     graph, feeds = make_graph(function, normal(100, dtype=np.float32))
     steps = opruntime.Session(graph)._trace(None, feeds)
     assert [node.op.name for step in steps for node in step.nodes].count("NonZero") == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "picked", "axis"),
+    [((5, 9), (4, 33), 1), ((6, 17), (9, 17), 0), ((4, 5, 9), (3, 1, 7), 1), ((9,), (1,), 0)],
+)
+def test_gather_elements(shape, picked, axis):
+    x, indices = normal(*shape, dtype=np.float32), indices_into(shape[axis], *picked)
+    agree(lambda b, x, i: b.GatherElements(x, i, axis=axis), x, indices)
+
+
+@pytest.mark.parametrize(("picked", "batch"), [((17, 3), 0), ((3,), 0), ((2, 5, 1), 0), ((4, 9, 2), 1), ((4, 1), 1)])
+def test_gather_nd(picked, batch):
+    x, indices = normal(4, 5, 17, dtype=np.float32), indices_into(4, *picked)
+    agree(lambda b, x, i: b.GatherND(x, i, batch_dims=batch), x, indices, dynamic=[False])

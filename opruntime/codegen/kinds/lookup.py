@@ -1,12 +1,11 @@
 """Reading and writing a tensor at indices that only a run knows. An index out of range is a fault."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
 from opruntime.codegen.arguments import Arguments, P, S
-from opruntime.codegen.fusion import ARITHMETIC
+from opruntime.codegen.fusion import ARITHMETIC, Access
 from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.kinds.rows import Reader, RowArguments, RowKernel
 from opruntime.codegen.language import I64, Expr, Pointer
@@ -23,7 +22,7 @@ from opruntime.codegen.schedules import (
 )
 
 
-def _from_front(k: Task, index: Expr, length: Expr) -> Expr:
+def from_front(k: Task, index: Expr, length: Expr) -> Expr:
     """The index counted from the front of its axis, and safe to use even if it was a fault."""
     index = index.to(I64)
     index = k.select(index < 0, index + length, index)
@@ -32,37 +31,58 @@ def _from_front(k: Task, index: Expr, length: Expr) -> Expr:
     return k.select(is_valid, index, 0)
 
 
+def _along_row(
+    k: Task, row: Pointer, access: Access, stride: Expr, column: Expr, mask: Expr | None, lanes: int
+) -> Expr:
+    if access == "dense":
+        return (row + column).load(lanes, mask)
+    return (row + column * stride).gather(k.vector(range(lanes), I64) * stride, mask)
+
+
 class LookupArguments(RowArguments[S, P]):
     x: P
-    indices: P
-    """Both have strides over the result's axes."""
-    length: S
-    step: S
-    """Both are of the axis of x that is indexed."""
+    indices: Sequence[P]
+    """One for each axis of x that is indexed. These and x have strides over the result's axes."""
+    lengths: Sequence[S]
+    steps: Sequence[S]
+    """Both are of the axes of x that are indexed."""
 
 
 class Lookup(RowKernel):
     dtype: np.dtype
     index_dtype: np.dtype
-    along_vector: Literal["indices", "dense", "strided"]
-    """What the vector axis runs along: contiguous indices, or else an axis of x."""
+    components: int
+    x_access: Access
+    index_access: Access
+    """How each moves along the vector axis."""
     reads_all = False
 
     def reader(self, k: Task, coordinates: Sequence[Expr]) -> Reader:
-        args = k.arguments(LookupArguments)
-        x = args.x.of(self.dtype) + k.dot(coordinates, args.x.strides[: self.rank - 1])
-        indices = args.indices.of(self.index_dtype) + k.dot(coordinates, args.indices.strides[: self.rank - 1])
+        args, last, lanes = k.arguments(LookupArguments), self.rank - 1, self.lanes
+        x = args.x.of(self.dtype) + k.dot(coordinates, args.x.strides[:last])
+        views = args.indices[: self.components]
+        rows = [view.of(self.index_dtype) + k.dot(coordinates, view.strides[:last]) for view in views]
 
-        def offsets(index: Expr) -> Expr:
-            return _from_front(k, index, args.length) * args.step
+        def offset(indices: Sequence[Expr]) -> Expr:
+            return k.dot(
+                [from_front(k, index, args.lengths[i]) for i, index in enumerate(indices)], args.steps[: len(views)]
+            )
 
-        if self.along_vector == "indices":
-            return lambda column, mask: x.gather(offsets((indices + column).load(self.lanes, mask)), mask)
-        row = x + offsets(indices.load())
-        if self.along_vector == "dense":
-            return lambda column, mask: (row + column).load(self.lanes, mask)
-        stride, lanes = args.x.strides[self.rank - 1], k.vector(range(self.lanes), I64)
-        return lambda column, mask: (row + column * stride).gather(lanes * stride, mask)
+        if self.index_access == "fixed":
+            row = x + offset([row.load() for row in rows])
+            return lambda column, mask: _along_row(k, row, self.x_access, args.x.strides[last], column, mask, lanes)
+
+        def read(column: Expr, mask: Expr | None) -> Expr:
+            indices = [
+                _along_row(k, row, self.index_access, view.strides[last], column, mask, lanes)
+                for row, view in zip(rows, views)
+            ]
+            if self.x_access == "fixed":
+                return x.gather(offset(indices), mask)
+            stride = args.x.strides[last]
+            return (x + column * stride).gather(offset(indices) + k.vector(range(lanes), I64) * stride, mask)
+
+        return read
 
 
 class ScatterArguments(Arguments[S, P]):
@@ -113,7 +133,7 @@ class Scatter(Kernel):
                 row = k.index(0)
                 for component, size in enumerate(args.lengths[: self.components]):
                     index = args.indices.of(self.index_dtype)[i * self.components + component]
-                    row = row * size + _from_front(k, index, size)
+                    row = row * size + from_front(k, index, size)
                 total, update = y + row * width, args.updates.of(self.dtype) + (outer * count + i) * width
                 with k.when((row >= first) & (row < stop)):
                     k.either(

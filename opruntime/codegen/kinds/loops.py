@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from opruntime.codegen.arguments import P, S
 from opruntime.codegen.fusion import COSTLY, REDUCTIONS, Evaluator, FusedArguments, Fusion, Instruction
 from opruntime.codegen.kernel import Kernel, Task
@@ -80,8 +82,8 @@ class LoopsSchedule(RowwiseSchedule):
 
     def _cut(self, groups: int, rows: int, block: int, part: int) -> BoundCut:
         kernel, blocks, parts = self.kernel, ceil_divide(rows, block), ceil_divide(self.length, part)
-        spilled = sum(each.op in COSTLY for each in kernel.fusion.instructions) if kernel.reduces else 0
-        scratch = spilled * (self.length + kernel.lanes) * 4
+        spilled = sum(each.dtype.itemsize for each in kernel.fusion.instructions if each.op in COSTLY)
+        scratch = spilled * (self.length + kernel.lanes) if kernel.reduces else 0
         return LoopsCut(
             tasks=groups * blocks * parts,
             scratch=scratch,
@@ -157,8 +159,11 @@ class _Emitter:
         earlier = dict(spilled)
         # A costly value, such as Softmax's exponential, waits in scratch for the later sweeps.
         spills = bool(reductions) and kernel.across_lanes and not kernel.reduced_rank
-        costly = [index for index, each in enumerate(self.instructions) if each.op in COSTLY]
-        places = {i: k.scratch.of(F32) + (self.shape[-1] + lanes) * n for n, i in enumerate(costly) if spills}
+        places, free = {}, k.scratch
+        for index, each in enumerate(self.instructions if spills else ()):
+            if each.op in COSTLY:
+                places[index] = free.of(each.dtype)
+                free += (self.shape[-1] + lanes) * each.dtype.itemsize
 
         def visit(rows: Sequence[Pointer], column: Expr, mask: Expr | None) -> None:
             values = {**known, **{index: (place + column).load(lanes) for index, place in earlier.items()}}
@@ -188,19 +193,24 @@ class _Total:
 
     def __init__(self, k: Task, each: Instruction, lanes: int) -> None:
         self.k, self.op, self.lanes = k, each.op, lanes
-        self.neutral = k.constant({"sum": 0, "largest": -math.inf, "smallest": math.inf}[each.op], each.dtype, lanes)
+        is_float = each.dtype.kind == "f"
+        low, high = (-math.inf, math.inf) if is_float else (np.iinfo(each.dtype).min, np.iinfo(each.dtype).max)
+        neutral = {"sum": 0, "product": 1, "largest": low, "smallest": high}[each.op]
+        self.neutral, self.notes_nan = k.constant(neutral, each.dtype, lanes), is_float and neutral in (low, high)
         self.running, self.total = k.variable(self.neutral), k.variable(self.neutral)
         self.saw_nan = k.variable(k.constant(False, BOOL, lanes))
 
     def _combine(self, a: Expr, b: Expr) -> Expr:
         if self.op == "sum":
             return a + b
+        if self.op == "product":
+            return a * b
         return self.k.at_least(a, b) if self.op == "largest" else self.k.at_most(a, b)
 
     def take(self, term: Expr, mask: Expr | None) -> None:
         term = term if mask is None else self.k.select(mask, term, self.neutral)
         self.running.value = self._combine(self.running.value, term)
-        if self.op != "sum":
+        if self.notes_nan:
             self.saw_nan.value |= term.differs(term)
 
     def end_run(self) -> None:
@@ -210,7 +220,7 @@ class _Total:
         value, saw_nan = self._combine(self.total.value, self.running.value), self.saw_nan.value
         if across_lanes:
             value, saw_nan = value.fold(self._combine), saw_nan.any()
-        return (value if self.op == "sum" else self.k.select(saw_nan, math.nan, value)).splat(self.lanes)
+        return (self.k.select(saw_nan, math.nan, value) if self.notes_nan else value).splat(self.lanes)
 
 
 @contextlib.contextmanager

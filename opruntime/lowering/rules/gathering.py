@@ -1,12 +1,12 @@
-"""Gather and its gradient, ScatterND, and Range, which so often makes their indices."""
+"""The gathers and scatters, and Range, which so often makes their indices."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from opruntime.codegen.fusion import access
 from opruntime.codegen.kinds.lookup import Lookup, LookupArguments, Scatter, ScatterArguments, ScatterSchedule
 from opruntime.codegen.recipes import Progression
 from opruntime.ir import Node, Value, dims, shapes
@@ -16,6 +16,7 @@ from opruntime.lowering.context import Lowering
 from opruntime.lowering.launch import Launch
 from opruntime.lowering.launchers.rows import long_axes, produce_rows
 from opruntime.lowering.registry import ELEMENTS, NUMBERS, lowers, unless
+from opruntime.lowering.requirements import MISFIT
 from opruntime.lowering.rules.movement import reshape
 from opruntime.lowering.views import View
 from opruntime.ops.sources.creation import whole_number
@@ -33,27 +34,59 @@ def _gather(r: Lowering, node: Node) -> View:
         index = index + x.dims[axis] if dims.below(index, 0) else index
         if r.assumptions.at_least(index, 0) and r.assumptions.at_least(x.dims[axis] - 1, index):
             return reshape(r, x.slice(axis, index, 1), node.output.dims)
-    return reshape(r, _look_up(r, x, r.dense(r.view(indices)), axis), node.output.dims)
+    flat = reshape(r, r.dense(r.view(indices)), (dims.product(indices.dims),))
+    spread = flat.along([0 if other == axis else None for other in range(x.rank)])
+    return reshape(r, _look_up_along(r, x, spread, axis, _resized(x, axis, flat.size), x.order), node.output.dims)
 
 
-def _look_up(r: Lowering, x: View, indices: View, axis: int) -> View:
-    """The result has the layout of x, and one axis for all the indices."""
-    sizes = [indices.size if other == axis else size for other, size in enumerate(x.dims)]
-    result = _checked_result(r, x.dtype, sizes, x.order)
+def _resized(x: View, axis: int, length: Dim) -> list[Dim]:
+    return [length if other == axis else size for other, size in enumerate(x.dims)]
+
+
+@lowers("GatherElements", dtypes=ELEMENTS)
+def _gather_elements(r: Lowering, node: Node) -> View:
+    x, indices = map(r.view, node.operands)
+    axis = shapes.axis_index(node.attrs["axis"], x.rank)
+    r.require(all(map(r.assumptions.at_least, _resized(x, axis, indices.dims[axis]), indices.dims)), MISFIT)
+    return _look_up_along(r, x, indices, axis, indices.dims, None if indices.is_broadcast else indices.order)
+
+
+@lowers("GatherND", dtypes=ELEMENTS)
+def _gather_nd(r: Lowering, node: Node) -> View:
+    (x, tuples), batch = map(r.view, node.operands), node.attrs["batch_dims"]
+    r.require_same(x.dims[:batch], tuples.dims[:batch])
+    picks, stop = tuples.rank - 1, batch + dims.evaluate(tuples.dims[-1], {})
+    # A last axis of size 1 serves a result that has none.
+    source = x.along([*range(batch), *[None] * (picks - batch), *range(stop, x.rank), None])
+    spread = [*range(picks), *[None] * (x.rank - stop + 1)]
+    indices = [tuples.slice(picks, component, 1).along(spread) for component in range(stop - batch)]
+    sizes = (*node.output.dims, 1)
+    return _look_up(r, source, indices, x.permute(range(batch, stop)), sizes, None).permute(range(len(sizes) - 1))
+
+
+def _look_up_along(r: Lowering, x: View, indices: View, axis: int, sizes: Sequence[Dim], order: Any) -> View:
+    source = x.along([None if other == axis else other for other in range(x.rank)])
+    return _look_up(r, source, [indices], x.permute([axis]), sizes, order)
+
+
+def _look_up(r: Lowering, x: View, indices: Sequence[View], indexed: View, sizes: Sequence[Dim], order: Any) -> View:
+    """x and the indices have the result's axes, and `indexed` has those of the data that the indices name."""
+    result = _checked_result(r, x.dtype, sizes, order)
     axes = long_axes(result)
-    arguments = LookupArguments(
-        x=x.along([None if other == axis else other for other in axes]),
-        indices=dataclasses.replace(
-            indices, dims=result.permute(axes).dims, strides=tuple(int(other == axis) for other in axes)
-        ),
-        length=x.dims[axis],
-        step=x.strides[axis],
-    )
-    along: Any = "indices" if axes[-1] == axis else "dense" if x.is_unit(axes[-1]) else "strided"
+    x, *indices = (view.restride(sizes, view.strides).permute(axes) for view in (x, *indices))
+    x_access, index_access = access(x.strides[-1]), access(indices[0].strides[-1])
     kernel = functools.partial(
-        Lookup, lanes=r.machine.lanes(x.dtype), dtype=x.dtype, index_dtype=indices.dtype, along_vector=along
+        Lookup,
+        lanes=r.machine.lanes(x.dtype),
+        dtype=x.dtype,
+        index_dtype=indices[0].dtype,
+        components=len(indices),
+        x_access=x_access,
+        index_access=index_access,
     )
-    produce_rows(r, kernel, arguments, result.permute(axes), 4 if along == "dense" else _GATHER_CYCLES)
+    arguments = LookupArguments(x=x, indices=indices, lengths=indexed.dims, steps=indexed.strides)
+    copies_rows = (x_access, index_access) == ("dense", "fixed")
+    produce_rows(r, kernel, arguments, result.permute(axes), 4 if copies_rows else _GATHER_CYCLES)
     return result
 
 
