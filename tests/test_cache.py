@@ -3,13 +3,15 @@
 import dataclasses
 import os
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import opruntime
 from opruntime import cache
-from opruntime.codegen import compiler, machine, team
+from opruntime.codegen import compiler, head_start, llvm, machine, team
+from opruntime.kernels import pool
 from tests.runtime.models import layer, layer_result, rows, run_script
 from tests.support import assert_close
 
@@ -25,11 +27,14 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def compilations(folder, monkeypatch):
     """A function that runs a model as a new process would, and says how many kernels that compiled."""
-    compile_object = compiler.compile_object
+    compile_object = llvm.compile_object
+    monkeypatch.setattr(
+        head_start, "_for_products", lambda host: []
+    )  # how many guesses get compiled is a matter of time
 
     def run():
         compiled = []
-        monkeypatch.setattr(compiler, "compile_object", lambda *given: compiled.append(1) or compile_object(*given))
+        monkeypatch.setattr(llvm, "compile_object", lambda *a, **k: compiled.append(1) or compile_object(*a, **k))
         monkeypatch.setattr(compiler, "_loaded", {})
         team._callable.cache_clear()
         assert_close(opruntime.Session(layer(), threads=1).run(None, {"x": rows(300)}), [layer_result(rows(300))])
@@ -121,3 +126,18 @@ def test_processes_fill_one_cache_at_once(compilations):
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(run_script, [script] * 3)) == ["True\n"] * 3
     assert compilations() == 0
+
+
+def test_the_usual_kernels_are_begun_before_the_plan_is_made(folder, monkeypatch):
+    from opruntime.codegen import backlog
+    from opruntime.runtime.planner import optimised
+
+    begun, plan, interval = [], optimised.optimised_plan, sys.getswitchinterval()
+    monkeypatch.setattr(
+        optimised, "optimised_plan", lambda *given: begun.extend(backlog._open[0]._jobs) or plan(*given)
+    )
+    monkeypatch.setattr(pool, "default_threads", lambda: 2)
+    monkeypatch.setattr(compiler, "_loaded", {})
+    assert_close(opruntime.Session(layer(), threads=2).run(None, {"x": rows(300)}), [layer_result(rows(300))])
+    assert set(begun) > compiler.by_name(team.routines(2), machine.current()).keys()
+    assert (backlog._open, sys.getswitchinterval()) == ([], interval)

@@ -4,28 +4,26 @@ On Linux it is kept as a linked image, so a process that finds all its kernels i
 """
 
 import hashlib
-import json
 import os
+import pickle
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from opruntime import cache
-from opruntime.codegen import elf, executable_memory
+from opruntime.codegen import executable_memory
 from opruntime.codegen.arguments import Parameter
 from opruntime.codegen.generator import GENERATOR
-from opruntime.codegen.kernel import Routine, Task
+from opruntime.codegen.kernel import Routine
 from opruntime.codegen.lock import planning_lock
 from opruntime.codegen.machine import Machine
-from opruntime.kernels import pool
+from opruntime.codegen.structs import Struct
 
 _loaded: dict[tuple[Routine, Machine], "Compiled"] = {}
 
 
-@dataclass(frozen=True)
-class Compiled:
+class Compiled(Struct):
     address: int
     parameters: tuple[Parameter, ...] = ()
     may_fault: bool = False
@@ -44,34 +42,35 @@ def load_all(routines: Iterable[Routine], machine: Machine) -> list[Compiled]:
     return [_loaded[routine, machine] for routine in routines]
 
 
+def is_compiled(routine: Routine, machine: Machine) -> bool:
+    return (routine, machine) in _loaded or cache.read(*by_name([routine], machine)) is not None
+
+
+def by_name(routines: Iterable[Routine], machine: Machine) -> dict[str, Routine]:
+    """A routine's code follows from its fields and the generator, so a cached one need not even be written out."""
+    prefix = GENERATOR + machine.identity
+    return {"k" + hashlib.sha256(f"{prefix}{routine!r}".encode()).hexdigest(): routine for routine in routines}
+
+
 def compile_object(source: str, machine: Machine, assembly: bool = False) -> Any:
     """The object code for any machine, or its assembly text."""
     from opruntime.codegen import llvm
 
-    return (llvm.assembly if assembly else llvm.compile_object)(source, machine, _takes_images(machine))
-
-
-def _takes_images(machine: Machine) -> bool:
-    return "linux" in machine.triple
+    return (llvm.assembly if assembly else llvm.compile_object)(source, machine, machine.takes_images)
 
 
 def _link(routines: Sequence[Routine], machine: Machine) -> list[Compiled]:
-    """A cache entry is a line of JSON with the routine's interface, then its image or else its object code."""
-    # A routine's code follows from its fields and the generator, so a cached one need not even be written out.
-    prefix = GENERATOR + machine.identity
-    names = ["k" + hashlib.sha256(f"{prefix}{routine!r}".encode()).hexdigest() for routine in routines]
+    names = [name for routine in routines for name in by_name([routine], machine)]
     named = dict(zip(names, routines))
     if folder := os.environ.get("OPRUNTIME_DUMP_DIR"):
         _dump(named, machine, Path(folder))
     entries = {name: entry for name in named if (entry := cache.read(name)) is not None}
-    if len(entries) < len(named):
-        entries |= _compile({name: routine for name, routine in named.items() if name not in entries}, machine)
+    if missing := {name: routine for name, routine in named.items() if name not in entries}:
+        entries |= _compile(missing, machine)
 
     interfaces, images, addresses = {}, {}, {}
     for name, entry in entries.items():
-        header, _, code = entry.partition(b"\n")
-        listed, may_fault, is_image = json.loads(header)
-        interfaces[name] = tuple(Parameter(source, tuple(path), pointer) for source, path, pointer in listed), may_fault
+        interfaces[name], is_image, code = pickle.loads(entry)
         if is_image:
             images[name] = code
         else:
@@ -84,25 +83,11 @@ def _link(routines: Sequence[Routine], machine: Machine) -> list[Compiled]:
 
 
 def _compile(named: dict[str, Routine], machine: Machine) -> dict[str, bytes]:
-    """All sources are written first. A thread that ran Python meanwhile would hold up each call into LLVM."""
-    from opruntime.codegen import llvm
+    from opruntime.codegen import backlog
 
-    functions = {name: routine.function(machine) for name, routine in named.items()}
-    longest_first = sorted(((f.source(name), name) for name, f in functions.items()), key=lambda pair: -len(pair[0]))
-    entries = {}
-
-    def compile_some(part: slice) -> None:
-        for source, name in longest_first[part]:
-            image = elf.link(compile_object(source, machine)) if _takes_images(machine) else None
-            function = functions[name]
-            interface = (list(function.interface), function.may_fault) if isinstance(function, Task) else ([], False)
-            header = json.dumps([*interface, image is not None]).encode()
-            entries[name] = header + b"\n" + (image or llvm.compile_object(source, machine))
-            cache.write(name, entries[name])
-
-    with pool.using(pool.default_threads()):
-        pool.parallel_for(len(named), compile_some, len(named) * pool.GRAIN, chunk=1)
-    return entries
+    with backlog.opened() as waiting:
+        waiting.add(named, machine)
+        return waiting.entries(named)
 
 
 def _dump(named: dict[str, Routine], machine: Machine, folder: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from opruntime.codegen import executable_memory
 from opruntime.codegen.machine import Machine
 from opruntime.errors import Error
+from opruntime.kernels import system
 
 try:
     from llvmlite import binding
@@ -17,8 +18,8 @@ try:
 except OSError as error:  # its library is large, and is the first thing not to fit under a limit on memory
     raise Error(f"LLVM could not be loaded: {error.__context__ or error}") from error
 
-binding.initialize_all_targets()
-binding.initialize_all_asmprinters()
+binding.initialize_native_target()
+binding.initialize_native_asmprinter()
 
 _idle_targets: dict[tuple[Machine, bool], collections.deque[Any]] = collections.defaultdict(collections.deque)
 
@@ -55,6 +56,11 @@ def link(code: bytes, name: str) -> int:
     return engine.get_function_address(name)
 
 
+def give_back_pages() -> None:
+    """Of LLVM's library, 70 MB would stay resident. They return by themselves if it is called again."""
+    system.give_back_pages(ffi.lib._name)
+
+
 def _unlocked(function: Any) -> Any:
     """llvmlite makes every call under one lock. LLVM needs none while each thread has its own context and target."""
     return getattr(function, "_cfn", function)
@@ -84,6 +90,9 @@ def _optimised(source: str, machine: Machine, movable: bool) -> Iterator[tuple[A
 
 
 def _target(machine: Machine, movable: bool) -> Any:
+    if machine.triple != binding.get_process_triple():
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
     # Naming the processor turns on all that its kind can have, so those that this one lacks are turned off by name.
     absent = (
         binding.get_host_cpu_features().keys() - machine.features if machine.cpu == binding.get_host_cpu_name() else ()
@@ -100,3 +109,6 @@ def _engine() -> Any:
     # A worker may still be inside the engine's code when the interpreter exits, so the engine is never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine
+
+
+give_back_pages()  # loading has touched much that compiling will not

@@ -2,8 +2,8 @@
 
 import functools
 import hashlib
-import json
 import os
+import pickle
 import warnings
 from dataclasses import dataclass
 
@@ -34,6 +34,11 @@ class Machine:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether code is linked by `elf`, so that loading it needs no LLVM."""
+        return "linux" in self.triple
 
     @property
     def has_avx512(self) -> bool:
@@ -95,10 +100,10 @@ def _as_llvm_sees_it() -> tuple[str, str, list[str]]:
     identity = system.processor_identity()
     key = identity and "h" + hashlib.sha256(f"{GENERATOR}{identity}".encode()).hexdigest()
     if key and (stored := cache.read(key)):
-        return json.loads(stored)
+        return pickle.loads(stored)
     from opruntime.codegen import llvm
 
     answer = llvm.host()
     if key:
-        cache.write(key, json.dumps(answer).encode())
+        cache.write(key, pickle.dumps(answer))
     return answer

@@ -208,9 +208,19 @@ class Program:
                 plans.append(self._optimise(variant, shapes))
 
     def _optimise(self, variant: Variant, examples: dict[str, tuple[int, ...]]) -> Executable | str:
+        with contextlib.ExitStack() as until_linked:
+            return self._plan_and_link(variant, examples, until_linked)
+
+    def _plan_and_link(
+        self, variant: Variant, examples: dict[str, tuple[int, ...]], until_linked: contextlib.ExitStack
+    ) -> Executable | str:
         host, however_small = machine.current(), self._settings.kernels == "generated"
 
         def make(constants: Constants) -> Plan:
+            from opruntime.codegen.head_start import compiling_ahead
+
+            has_products = any(node.op.flops for node in self._model.graph.nodes)
+            until_linked.enter_context(compiling_ahead(host, self._settings.resources.threads, has_products))
             from opruntime.runtime.planner.optimised import optimised_plan
 
             return optimised_plan(self._model, self.problem, variant, examples, host, however_small, constants)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -143,6 +143,7 @@ class PackArguments(CopyArguments[S, P]):
     columns: S
     column_stride: S
     """Both are the source's."""
+    width: S
 
 
 class Pack(Kernel):
@@ -152,8 +153,12 @@ class Pack(Kernel):
     along what the source is. A unit is an outer position.
     """
 
+    USUAL_RANK: ClassVar[int] = 3
+    """A batch axis, the panels and an axis of taps. Matrices with fewer axes are given these too, to share the code."""
+
     dtype: np.dtype
-    width: int
+    width: int | None
+    """None where the source is contiguous along the inner axis: that code serves every width."""
     outer_rank: int
     panel_axis: int
     contiguous: Contiguous
@@ -167,11 +172,11 @@ class Pack(Kernel):
         with k.walk(*own_units(k), outer) as (_, coordinates):
             source = args.source.of(self.dtype) + k.dot(coordinates, source_strides)
             target = args.target.of(self.dtype) + k.dot(coordinates, target_strides)
-            columns = args.columns - coordinates[self.panel_axis] * self.width
-            if self.contiguous == "inner":
-                with k.when(columns < self.width), k.loop(0, inner) as j, k.loop(0, self.width, lanes) as i:
+            columns = args.columns - coordinates[self.panel_axis] * (self.width or args.width)
+            if self.width is None:
+                with k.when(columns < args.width), k.loop(0, inner) as j, k.loop(0, args.width, lanes) as i:
                     (target + (j * target_strides[-1] + i)).store(k.constant(0, self.dtype, lanes))
-                with k.loop(0, k.at_most(columns, self.width), lanes) as i, k.loop(0, inner, lanes) as j:
+                with k.loop(0, k.at_most(columns, args.width), lanes) as i, k.loop(0, inner, lanes) as j:
                     reads, writes = k.at_most(columns - i, lanes), k.at_most(inner - j, lanes)
                     block, place = source + (i * stride + j), target + (j * target_strides[-1] + i)
                     transpose_block(block, stride, place, target_strides[-1], reads, writes, (lanes, lanes))

@@ -21,3 +21,4 @@ processor_identity, yielder = _here.processor_identity, _here.yielder
 # Only one system needs each of these.
 spare_address_space = getattr(_here, "spare_address_space", lambda: math.inf)
 blas_on_this_thread = getattr(_here, "blas_on_this_thread", contextlib.nullcontext)
+give_back_pages = getattr(_here, "give_back_pages", lambda library: None)

@@ -4,8 +4,10 @@ import ctypes
 import functools
 import itertools
 import math
+import mmap
 import os
 import posixpath
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -62,6 +64,23 @@ def spare_address_space() -> float:
     if limit == resource.RLIM_INFINITY:
         return math.inf
     return limit - int(_read("/proc/self/statm").partition(" ")[0] or 0) * resource.getpagesize()
+
+
+def give_back_pages(library: str) -> None:
+    """Those of a loaded library that are still its file's own, and so lose nothing."""
+    for start, size in _clean_segments(library):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+@functools.cache
+def _clean_segments(library: str) -> list[tuple[int, int]]:
+    """A read-only one may have been written to while it was being loaded, and then has anonymous pages."""
+    header = rf"^(\w+)-(\w+) r-[-x]p .* {re.escape(os.path.realpath(library))}\n"
+    found = re.findall(header + r"((?:[A-Z].*\n)+)", _read("/proc/self/smaps") + "\n", re.MULTILINE)
+    clean = [
+        span for *span, fields in found if len(re.findall(r"^(?:Anonymous|Swap): +0 kB", fields, re.MULTILINE)) == 2
+    ]
+    return [(int(start, 16), int(end, 16) - int(start, 16)) for start, end in clean]
 
 
 def _read(path: str) -> str:

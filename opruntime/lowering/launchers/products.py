@@ -85,14 +85,21 @@ def _pack_launch(r: Lowering, source: View, target: View, panel_axis: int, colum
             sizes.append(sizes.pop(position))
             axes.append(axes.pop(position))
     shape, axes = [*source.dims[: panel_axis + 1], *sizes], [*range(panel_axis + 1), *axes]
+    placed = list[int | None](axes)
+    if contiguous == "inner":  # whose code is long
+        for place in [0] * (panel_axis == 0) + [-1] * (len(sizes) == 1):
+            shape.insert(place, 1)
+            placed.insert(place, None)
+        panel_axis = max(panel_axis, 1)
     arguments = PackArguments(
-        source=source.along(axes),
-        target=target.along(axes),
+        source=source.along(placed),
+        target=target.along(placed),
         shape=shape,
         columns=columns,
         column_stride=source.strides[-1],
+        width=width,
     )
-    kernel = Pack(target.dtype, width, len(shape) - 1, panel_axis, contiguous)
+    kernel = Pack(target.dtype, None if contiguous == "inner" else width, len(shape) - 1, panel_axis, contiguous)
     return Launch(kernel, arguments, Evenly(units=dims.product(shape[:-1]), cycles_each=shape[-1] * (width // 4)))
 
 
