@@ -23,6 +23,7 @@ providers.operators.append(ops.provide)
 providers.grad = lambda *given: importlib.import_module("opruntime.autodiff.inline_grad").grad_of_values(*given)
 providers.call = lambda *given: importlib.import_module("opruntime.passes.editing").call(*given)
 providers.with_weights = lambda *given: importlib.import_module("opruntime.passes.editing").with_weights(*given)
+providers.numpy = lambda: importlib.import_module("opruntime.numpy_api")
 
 # Names load on first use, so that importing the package costs nothing.
 _HOMES = {

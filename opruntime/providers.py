@@ -1,7 +1,8 @@
-"""Where `ir` asks for what is written with the Builder: operators that it does not have yet, gradients and edits.
+"""Where `ir` asks for what is written with the Builder: operators that it does not have yet, gradients, edits and
+NumPy's functions.
 
-`ir` cannot import those. The package's root plugs `ops`, `autodiff` and `passes` in here, in a way that imports nothing
-and so keeps `import opruntime` free.
+`ir` cannot import those. The package's root plugs them in here, in a way that imports nothing and so keeps
+`import opruntime` free.
 """
 
 from collections.abc import Callable
@@ -16,3 +17,6 @@ grad: Callable[..., Any]
 call: Callable[..., Any]
 with_weights: Callable[..., Any]
 """Likewise for `Builder.call` and `Graph.with_weights`."""
+
+numpy: Callable[[], Any]
+"""Gives the module `numpy_api`."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opruntime import providers
 from opruntime.errors import Error, UsageError
 from opruntime.ir import dims, shapes, types
 
@@ -19,15 +20,38 @@ if TYPE_CHECKING:
 _END, _BEFORE_START = np.iinfo(np.int64).max, np.iinfo(np.int64).min
 
 
+def _deepest(*operands: Any) -> Builder:
+    """A subgraph can read outer values and not the reverse, so the deeper builder takes the node."""
+    return max((x.builder for x in operands if isinstance(x, Arithmetic)), key=lambda b: b.depth)
+
+
+def _sized(b: Builder, operand: Any) -> Any:
+    """A size from `shape` or `dims` as a value, and anything else as it is."""
+    return providers.numpy().sizes_as_value(b, operand) if isinstance(operand, dims.Size | dims.NamedSize) else operand
+
+
 def _binary(build: str | Callable[..., Value]) -> tuple[Callable[[Any, Any], Value], Callable[[Any, Any], Value]]:
     """The method for `value op other`, and the one for `other op value`."""
 
     def apply(left: Any, right: Any) -> Value:
-        # A subgraph can read outer values and not the reverse, so the deeper builder takes the node.
-        builder = max((x.builder for x in (left, right) if isinstance(x, Arithmetic)), key=lambda b: b.depth)
+        builder = _deepest(left, right)
         return getattr(builder, build)(left, right) if isinstance(build, str) else build(builder, left, right)
 
     return apply, lambda value, other: apply(other, value)
+
+
+def _with_masks(name: str) -> Callable[..., Value]:
+    """The operator of this name, where a bool Value beside a Value of numbers counts as zeros and ones."""
+
+    def build(b: Builder, left: Any, right: Any) -> Value:
+        if isinstance(left, Arithmetic) and isinstance(right, Arithmetic) and _dtype(left) != _dtype(right):
+            if _dtype(left) == types.BOOL:
+                left = b.Cast(left, to=_dtype(right))
+            elif _dtype(right) == types.BOOL:
+                right = b.Cast(right, to=_dtype(left))
+        return getattr(b, name)(left, right)
+
+    return build
 
 
 def _dtype(*operands: Any) -> np.dtype:
@@ -62,6 +86,9 @@ def _modulo(b: Builder, left: Any, right: Any) -> Value:
 def _power(b: Builder, *operands: Any) -> Value:
     """Pow's inputs may differ in type, so its signature does not say which one a literal takes."""
     dtype = _dtype(*operands)
+    operands = tuple(
+        b.Cast(_sized(b, x), to=dtype) if isinstance(x, dims.Size | dims.NamedSize) else x for x in operands
+    )
     literals = [x for x in operands if not isinstance(x, Arithmetic | np.ndarray)]
     if not types.is_float(dtype) and any(np.asarray(x).dtype.kind == "f" for x in literals):
         raise Error(f"a power of {dtype} takes only integers; Cast to a float type first")
@@ -99,6 +126,8 @@ def _ordering(name: str) -> Callable[[Any, Any], Value]:
 
 def _equal(value: Any, other: Any) -> Value | None:
     """None unless `other` is data of the value's kind. Numbers are compared in a dtype that holds both sides."""
+    if isinstance(other, dims.Size | dims.NamedSize):
+        return value.builder.Equal(value, other)
     is_data = isinstance(other, int | float | complex | str | list | tuple | range | np.generic | np.ndarray)
     if not is_data or not isinstance(value.type, types.TensorType):
         return None
@@ -124,15 +153,14 @@ class Arithmetic:
     """
 
     __slots__ = ()
-    __array_ufunc__ = None  # so that `array * value` comes to __rmul__
     __iter__ = None  # or Python would iterate by indexing without end
     __hash__ = object.__hash__
     builder: Builder
     is_comparison: bool
 
-    __add__, __radd__ = _binary("Add")
-    __sub__, __rsub__ = _binary("Sub")
-    __mul__, __rmul__ = _binary("Mul")
+    __add__, __radd__ = _binary(_with_masks("Add"))
+    __sub__, __rsub__ = _binary(_with_masks("Sub"))
+    __mul__, __rmul__ = _binary(_with_masks("Mul"))
     __truediv__, __rtruediv__ = _binary("Div")
     __floordiv__, __rfloordiv__ = _binary(_floor_divide)
     __mod__, __rmod__ = _binary(_modulo)
@@ -144,15 +172,18 @@ class Arithmetic:
     __lt__, __gt__ = _ordering("Less"), _ordering("Greater")
     __le__, __ge__ = _ordering("LessOrEqual"), _ordering("GreaterOrEqual")
 
+    def _equal_to(self, data: Any) -> Value | None:
+        return None if (equal := _equal(self, data)) is None else comparison(equal)
+
     def __eq__(self, other: Any) -> Any:
         if other is None or isinstance(other, Arithmetic) or called_by_package():
             return self is other
-        return NotImplemented if (equal := _equal(self, other)) is None else comparison(equal)
+        return NotImplemented if (equal := self._equal_to(other)) is None else equal
 
     def __ne__(self, other: Any) -> Any:
         if other is None or isinstance(other, Arithmetic) or called_by_package():
             return self is not other
-        return NotImplemented if (equal := _equal(self, other)) is None else ~comparison(equal)
+        return NotImplemented if (equal := self._equal_to(other)) is None else ~equal
 
     def __bool__(self) -> bool:
         if self.is_comparison and not called_by_package():
@@ -175,20 +206,22 @@ class Arithmetic:
         return _logical("Not")(self.builder, self)
 
     def __getitem__(self, key: Any) -> Value:
-        """NumPy's indexing with ints, slices, None, `...` and at most one array of indices or vector of flags."""
+        """NumPy's indexing with ints, slices, None, `...`, arrays of indices and masks."""
         return _index(self, key if isinstance(key, tuple) else (key,))
 
 
 def _index(value: Any, keys: tuple[Any, ...]) -> Value:
-    b: Builder = value.builder
+    bounds = (bound for key in keys if isinstance(key, slice) for bound in (key.start, key.stop))
+    b = _deepest(value, *keys, *bounds)
+    keys = tuple(_sized(b, key) for key in keys)
     spanned = value.rank - sum(key is not None and key is not Ellipsis for key in keys)
     ellipses = [position for position, key in enumerate(keys) if key is Ellipsis]
     if spanned < 0 or len(ellipses) > 1:
         raise Error(f"too many indices for {value.name!r}, which is {value.type}")
     picks = [position for position, key in enumerate(keys) if not isinstance(key, slice | None | type(Ellipsis))]
-    arrays = [p for p in picks if (keys[p].rank if isinstance(keys[p], Arithmetic) else np.ndim(keys[p]))]
-    if len(arrays) > 1 or (arrays and picks[-1] - picks[0] >= len(picks)):
-        raise Error("an index may hold one array, with any ints next to it; use GatherND for more")
+    arrays = [key for p in picks if (key := _as_array(keys[p])) is not None]
+    if len(arrays) > 1 or (arrays and (picks[-1] - picks[0] >= len(picks) or _is_wide_mask(arrays[0]))):
+        return providers.numpy().index_with_arrays(b, value, keys)
     if ellipses:
         keys = keys[: ellipses[0]] + (slice(None),) * spanned + keys[ellipses[0] + 1 :]
     if new_axes := [axis for axis, key in enumerate(keys) if key is None]:
@@ -199,6 +232,17 @@ def _index(value: Any, keys: tuple[Any, ...]) -> Value:
         elif key is not None:
             value = _pick(b, value, axis, key)
     return value
+
+
+def _as_array(key: Any) -> Any:
+    """None for a single index."""
+    if isinstance(key, Arithmetic):
+        return key if key.rank else None  # type: ignore[attr-defined]
+    return np.asarray(key) if np.ndim(key) else None
+
+
+def _is_wide_mask(array: Any) -> bool:
+    return array.dtype == types.BOOL and len(array.shape) > 1
 
 
 def _pick(b: Builder, value: Value, axis: int, key: Any) -> Value:
@@ -217,6 +261,7 @@ def _int64(b: Builder, value: Any) -> Value:
 
 def _slice_bound(b: Builder, given: Any) -> Any:
     """None, an int within int64, or an int64 vector of one entry."""
+    given = _sized(b, given)
     if isinstance(given, Arithmetic) and types.is_integer(_dtype(given)):
         vector = b.Reshape(_int64(b, given), [1])
         return vector if vector.const is None else vector.const.item()

@@ -12,14 +12,18 @@ import numpy as np
 
 from opruntime import limits, providers
 from opruntime.errors import Error
-from opruntime.ir import inference, registry, types
+from opruntime.ir import dims, inference, registry, types
 from opruntime.ir.graph import Graph, Metadata, Node, Value, needed_nodes
+from opruntime.ir.operator_methods import OperatorMethods
 from opruntime.ir.registry import Operator
 from opruntime.ir.schema import INDICES, Parameter, frozen_array
 from opruntime.ir.types import TensorType, Type
 
 KERNEL_FAULTS = (Error, ArithmeticError, LookupError, TypeError, ValueError, MemoryError)
 """What a rule or kernel raises for inputs that it cannot take; NumPy's own checks are among them."""
+
+PER_AXIS = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 1, "pads": 2}
+"""The window attributes, and how many entries each has for a spatial axis."""
 
 
 class UnknownOperatorError(Error, AttributeError):
@@ -41,7 +45,7 @@ class _Method:
         return self._op.documentation
 
 
-class Builder:
+class Builder(OperatorMethods):
     """Builds a graph. `b.Relu(x)` adds a node: inputs are positional, and attributes are keywords.
 
     An input may also be given by its name in the schema, as in `b.ReduceSum(x, axes=[1])`. `name=` names the output,
@@ -300,7 +304,7 @@ class Builder:
         for position, parameter in enumerate(schema.inputs):
             if position >= len(inputs) and parameter.name in keywords and parameter.name not in schema.attributes:
                 given += [None] * (position - len(given)) + [keywords.pop(parameter.name)]
-        outputs = self.apply(op, given, keywords, count)
+        outputs = self.apply(op, given, _for_every_axis(op, given, keywords), count)
         if name is not None:
             names = [name] if isinstance(name, str) else list(name)
             outputs = (*map(self.rename, outputs, names), *outputs[len(names) :])
@@ -325,8 +329,16 @@ class Builder:
                 if not siblings and op.broadcasts:  # such as Pow, whose inputs need not share a type
                     floats = [x for x in values if isinstance(x, Value) and types.is_float(x.dtype)]
                     siblings = [x.dtype for x in floats if x.type.onnx_name in (parameter.allowed or ())]
-                values[position] = self.constant(literal, dtype=_literal_dtype(literal, parameter, siblings))
+                if _holds_sizes(literal, parameter):
+                    values[position] = self._from_sizes(literal, parameter, siblings, values)
+                else:
+                    values[position] = self.constant(literal, dtype=_literal_dtype(literal, parameter, siblings))
         return values
+
+    def _from_sizes(self, sizes: Any, parameter: Parameter, siblings: Sequence[np.dtype], others: list[Any]) -> Value:
+        value = providers.numpy().sizes_as_value(self, sizes, [x for x in others if isinstance(x, Value)])
+        dtype = _literal_dtype(1, parameter, siblings) or types.INT64
+        return value if dtype == types.INT64 else self.Cast(value, to=dtype)
 
     def _close_subgraphs(self, attrs: dict[str, Any], input_count: int, op: Operator) -> list[Value | None]:
         """Turn what the subgraphs capture into last inputs that they share, and give the node's new inputs."""
@@ -344,6 +356,31 @@ class Builder:
 def _unused_input(body: Graph, like: Value) -> Value:
     builder = body.outputs[0].builder
     return builder._new_value(like.type, builder.unique_name(like.name))
+
+
+def _holds_sizes(literal: Any, parameter: Parameter) -> bool:
+    """Whether this is a symbolic size, or a list with one. Where only a shape can be meant, so are names and Values."""
+    symbolic = (dims.Size, str, Value, type(None)) if parameter.allowed == INDICES else (dims.Size, dims.NamedSize)
+    return any(isinstance(item, symbolic) for item in (literal if isinstance(literal, list | tuple) else [literal]))
+
+
+def _for_every_axis(op: Operator, inputs: Sequence[Any], attributes: dict[str, Any]) -> dict[str, Any]:
+    """The attributes, with each window attribute that is one number repeated for every spatial axis."""
+    given = {name: attributes[name] for name in PER_AXIS if attributes.get(name) is not None}
+    numbers = [name for name, value in given.items() if isinstance(value, int | np.integer)]
+    if not numbers or op.custom or not all(name in op.schema.attributes for name in numbers):
+        return attributes
+    named = {parameter.name: x for parameter, x in zip(op.schema.inputs, inputs)}
+    counts: list[Any] = [np.size(value) // PER_AXIS[name] for name, value in given.items() if name not in numbers]
+    if (sizes := named.get("image_shape")) is not None:  # the input is columns, not an image
+        counts.append(sizes.dims[0] if isinstance(sizes, Value) else len(sizes))
+    ranks = [x.ndim for x in inputs if isinstance(x, np.ndarray)]
+    ranks += [x.rank for x in inputs if isinstance(x, Value) and x.has_rank]
+    if (count := counts[0] if counts else max(ranks, default=0) - 2) < 1:
+        raise Error(
+            f"{op.name}: its inputs do not show how many spatial axes there are, so give {numbers[0]} as a list"
+        )
+    return attributes | {name: [given[name]] * (count * PER_AXIS[name]) for name in numbers}
 
 
 def _widened_indices(data: Any, op: Operator, position: int) -> Any:

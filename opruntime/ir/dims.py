@@ -11,6 +11,7 @@ import contextlib
 import functools
 import itertools
 import math
+import numbers
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -56,19 +57,26 @@ class Size:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Size) and self.terms == other.terms)
+        if isinstance(other, Size):
+            return self is other or self.terms == other.terms
+        return NotImplemented
 
     def __add__(self, other: Dim) -> Dim:
         if type(other) is int and not other:
             return self
+        if type(other) is not Size and type(other) is not int and _is_tensor(other):
+            return NotImplemented
         total = dict(self.terms)
         for monomial, factor in _terms(other).items():
             total[monomial] = total.get(monomial, 0) + factor
         return _normal(total)
 
     def __mul__(self, other: Dim) -> Dim:
-        factor = other if isinstance(other, Size) else operator.index(other)
-        return self if type(factor) is int and factor == 1 else _multiply(self, factor)
+        if type(other) is not Size and type(other) is not int:
+            if _is_tensor(other):
+                return NotImplemented
+            other = _normal(_terms(other))
+        return self if type(other) is int and other == 1 else _multiply(self, other)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -76,19 +84,19 @@ class Size:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return NotImplemented if _is_tensor(other) else self + -other
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return _floor_divide(self, other)
+        return NotImplemented if _is_tensor(other) else _floor_divide(self, _normal(_terms(other)))
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return _floor_divide(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return self - self // other * other
+        return NotImplemented if _is_tensor(other) else self - self // other * other
 
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self
@@ -102,6 +110,33 @@ class Size:
 
 
 Dim: TypeAlias = int | Size
+
+
+def _on_size(name: str) -> Callable[[Any, Any], Any]:
+    def method(named: NamedSize, other: Any) -> Any:
+        other = other.size if isinstance(other, NamedSize) else other
+        if isinstance(other, Size | int | numbers.Integral):
+            return getattr(named.size, name)(other)
+        return getattr(str, name)(named, other) if isinstance(other, str) and hasattr(str, name) else NotImplemented
+
+    return method
+
+
+class NamedSize(str):
+    """A size as `Value.shape` has it: its name or formula, which in arithmetic with numbers and sizes is the size."""
+
+    size: Size
+
+    __add__, __radd__, __sub__, __rsub__ = map(_on_size, ["__add__", "__radd__", "__sub__", "__rsub__"])
+    __mul__, __rmul__, __mod__, __rmod__ = map(_on_size, ["__mul__", "__rmul__", "__mod__", "__rmod__"])
+    __floordiv__, __rfloordiv__ = map(_on_size, ["__floordiv__", "__rfloordiv__"])
+
+    def __neg__(self) -> Dim:
+        return -self.size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
 
 # A WeakValueDictionary would run Python code whenever an atom dies, and Ctrl-C is lost if it lands there.
 _interned: dict[Any, weakref.KeyedRef[Any, Atom]] = {}
@@ -202,6 +237,15 @@ def public(size: Dim) -> int | str | None:
     if not isinstance(size, Size):
         return size
     return repr(size) if all(symbol.name is not None for symbol in symbols(size)) else None
+
+
+def in_shape(size: Dim) -> int | str | None:
+    """`public`, with a name that still works in arithmetic."""
+    if not isinstance(size, Size) or (name := public(size)) is None:
+        return public(size)
+    named = NamedSize(name)
+    named.size = size
+    return named
 
 
 def bounds(size: Dim) -> tuple[int, int]:
@@ -346,7 +390,14 @@ def _as_atom(size: Dim) -> Atom | None:
     return None
 
 
+def _is_tensor(operand: object) -> bool:
+    """A Value, whose own reflected method builds the arithmetic."""
+    return hasattr(operand, "builder")
+
+
 def _terms(size: Dim) -> dict[Monomial, int]:
+    if isinstance(size, NamedSize):
+        return size.size.terms
     return size.terms if isinstance(size, Size) else {(): operator.index(size)}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from opruntime import providers
 from opruntime.errors import Error, UsageError, did_you_mean
 from opruntime.ir import dims, text
-from opruntime.ir.arithmetic import Arithmetic
+from opruntime.ir.array_methods import ArrayMethods
 from opruntime.ir.dims import Dim
 from opruntime.ir.types import STRING, TensorType, Type
 
@@ -25,7 +25,7 @@ class UnknownRankError(Error):
     """A rule needed sizes of a value that has no known rank. The Builder then infers what it can without them."""
 
 
-class Value(Arithmetic):
+class Value(ArrayMethods):
     """A graph input, a constant or a node's output."""
 
     __slots__ = (
@@ -61,7 +61,7 @@ class Value(Arithmetic):
     def shape(self) -> tuple[int | str | None, ...] | None:
         """Each size as a number, a name or None; None altogether when the rank is unknown."""
         sizes = self.tensor_type.dims
-        return None if sizes is None else tuple(map(dims.public, sizes))
+        return None if sizes is None else tuple(map(dims.in_shape, sizes))
 
     @property
     def dims(self) -> tuple[Dim, ...]:

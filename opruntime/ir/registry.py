@@ -129,6 +129,9 @@ class Operator:
     """(builder, node, *inputs) -> what replaces the node in a plan, or None: its outputs, or the subgraph that gives
     them from the node's captures. The inputs are simplified already, and the replacement is taken as it is."""
 
+    numpy: str | None = None
+    """The name of the ufunc or NumPy function that it is, which then takes Values."""
+
     fuses: bool = True
     """Whether a plan gains by expanding a node that has a kernel."""
 

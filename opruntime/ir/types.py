@@ -145,7 +145,7 @@ def _as_dim(size: Any) -> Dim:
     if size is None:
         return dims.unknown()
     if isinstance(size, str):
-        return dims.named(size)
+        return size.size if isinstance(size, dims.NamedSize) else dims.named(size)
     if isinstance(size, np.integer):
         return int(size)
     raise Error(f"a size is an int, a name or None, not {size!r}")

@@ -1,5 +1,7 @@
 """Pieces that the records of many families share."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -105,6 +107,28 @@ def size_of(b: Builder, x: Value, axis: int) -> int | Value:
 
 def sizes_of(b: Builder, x: Value) -> list[int | Value]:
     return [size_of(b, x, axis) for axis in range(x.rank)]
+
+
+def computed_size(b: Builder, size: Dim, measure: Callable[[Dim], Value | None]) -> int | Value:
+    """A size as an int, or as an int64 vector of one entry. `measure` gives that for each symbol, and may for more."""
+    if not isinstance(size, dims.Size):
+        return size
+    if (measured := measure(size)) is not None:
+        return measured
+
+    def of_atom(atom: dims.Atom) -> Any:
+        if (measured := measure(dims.Size({(atom,): 1}))) is not None:
+            return measured
+        left, right = (computed_size(b, argument, measure) for argument in atom.arguments)
+        if atom.function == "broadcast":
+            return b.Where(b.Equal(left, 1), right, left)
+        return left // right if atom.function == "//" else (b.Min if atom.function == "min" else b.Max)(left, right)
+
+    terms = []
+    for atoms, coefficient in size.terms.items():
+        factors = [of_atom(atom) for atom in atoms]
+        terms.append(factors if factors and coefficient == 1 else [*factors, coefficient])
+    return functools.reduce(operator.add, (functools.reduce(operator.mul, factors) for factors in terms))
 
 
 def int_vector(b: Builder, parts: Sequence[int | Value]) -> Value:

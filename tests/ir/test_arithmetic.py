@@ -91,7 +91,6 @@ def test_slice_bounds_may_be_values(i):
     ("function", "message"),
     [
         (lambda x, i: x[0, 0, 0], "too many indices"),
-        (lambda x, i: x[[0], [1]], "one array"),
         (lambda x, i: x[1.0], "integers or bools"),
         (lambda x, i: x[1.5:], "takes integers"),
         (lambda x, i: x[::i], "step must be a constant"),

@@ -10,7 +10,7 @@ import pytest
 
 import opruntime
 from opruntime.ir import Attribute, Parameter, Schema, registry, types
-from opruntime.tools import operator_index
+from opruntime.tools import operator_index, operator_stub
 
 UNARY = Schema("", (Parameter("X"),), (Parameter("Y"),))
 
@@ -47,6 +47,13 @@ assert not [name for name in sys.modules if name.startswith(("opruntime.ops.ml",
 
 def test_the_index_matches_the_registry():
     assert operator_index.PATH.read_text("utf-8") == operator_index.text(), "run `make catalogue`"
+
+
+def test_the_stub_matches_the_registry():
+    text = operator_stub.PATH.read_text("utf-8")
+    assert text == operator_stub.text(), "run `make catalogue`"
+    compile(text, "stub", "exec")
+    assert "def Conv(self, X: Any, W: Any, B: Any = None, *, auto_pad: str | None = 'NOTSET'" in text
 
 
 def test_the_element_types_are_those_of_onnx():

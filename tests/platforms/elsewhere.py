@@ -13,6 +13,7 @@ _NEED_NEW_RELEASES = {
     "test_every_operator_has_a_checked_gradient_or_a_reason",
     "test_the_catalogue_matches_the_registry",
     "test_the_index_matches_the_registry",
+    "test_the_stub_matches_the_registry",
 }
 _LATE_OPERATORS = (
     "BitCast|CausalConvWithState|DequantizePacked|FlexAttention|GeGLU|GroupedMatMul|LinearAttention|LogCumSumExp|Pack|"

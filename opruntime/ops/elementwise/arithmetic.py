@@ -38,6 +38,7 @@ def _mul_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) -> 
 
 _broadcasting(
     "Add",
+    numpy="add",
     also_takes=NUMBERS,  # the sweep adds up complex gradients too
     kernel=threaded(np.add),
     contents=on_sizes(operator.add),
@@ -45,12 +46,18 @@ _broadcasting(
 )
 _broadcasting(
     "Sub",
+    numpy="subtract",
     kernel=threaded(np.subtract),
     contents=on_sizes(operator.sub),
     gradient=lambda b, node, dy, wanted: (dy, b.Neg(dy) if wanted[1] else None),
 )
 _broadcasting(
-    "Mul", kernel=threaded(np.multiply), contents=on_sizes(operator.mul), gradient=_mul_gradient, simplify=_times_one
+    "Mul",
+    numpy="multiply",
+    kernel=threaded(np.multiply),
+    contents=on_sizes(operator.mul),
+    gradient=_mul_gradient,
+    simplify=_times_one,
 )
 
 
@@ -90,6 +97,7 @@ def _mod_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) -> 
 
 _broadcasting(
     "Div",
+    numpy="divide",
     kernel=lambda a, b: _divide_integers(a, b) if a.dtype.kind in "iu" else _divide_floats(a, b),
     contents=on_sizes(_truncated_quotient),
     gradient=_div_gradient,
@@ -130,7 +138,7 @@ def _pow_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool]) -> 
     return [dx, d_exponent]
 
 
-_broadcasting("Pow", kernel=threaded(elementwise.power), gradient=_pow_gradient, settings=(1,))
+_broadcasting("Pow", numpy="power", kernel=threaded(elementwise.power), gradient=_pow_gradient, settings=(1,))
 
 
 # Min, Max, Sum and Mean, of any number of inputs
@@ -150,7 +158,11 @@ def _extreme_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool])
 
 for _name, _ufunc, _size_rule in (("Min", np.minimum, dims.minimum), ("Max", np.maximum, dims.maximum)):
     _broadcasting(
-        _name, kernel=_folded(threaded(_ufunc)), contents=on_sizes(_folded(_size_rule)), gradient=_extreme_gradient
+        _name,
+        numpy=_ufunc.__name__,
+        kernel=_folded(threaded(_ufunc)),
+        contents=on_sizes(_folded(_size_rule)),
+        gradient=_extreme_gradient,
     )
 
 

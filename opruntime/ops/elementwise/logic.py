@@ -21,6 +21,7 @@ def _predicate(name: str, ufunc: np.ufunc, size_rule: Callable[..., Any] | None 
         infer=broadcast_type(BOOL),
         kernel=threaded(ufunc, BOOL),
         contents=contents,
+        numpy=ufunc.__name__,
         gradient=DISCRETE,
         axes=mappings.elementwise,
     )
@@ -60,11 +61,18 @@ def _is_inf(x: np.ndarray, *, detect_negative: int, detect_positive: int) -> np.
     return np.asarray(infinite)
 
 
-register("IsInf", infer=broadcast_type(BOOL), kernel=_is_inf, gradient=DISCRETE, axes=mappings.elementwise)
+register(
+    "IsInf", infer=broadcast_type(BOOL), kernel=_is_inf, gradient=DISCRETE, numpy="isinf", axes=mappings.elementwise
+)
 
 for _name, _ufunc in {"And": np.bitwise_and, "Or": np.bitwise_or, "Xor": np.bitwise_xor, "Not": np.invert}.items():
     register(
-        f"Bitwise{_name}", infer=broadcast_type(), kernel=threaded(_ufunc), gradient=DISCRETE, axes=mappings.elementwise
+        f"Bitwise{_name}",
+        infer=broadcast_type(),
+        kernel=threaded(_ufunc),
+        gradient=DISCRETE,
+        numpy=_ufunc.__name__,
+        axes=mappings.elementwise,
     )
 
 # For a negative or oversized shift NumPy leaves only the sign's fill, as ONNX asks.

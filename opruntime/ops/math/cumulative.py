@@ -115,9 +115,21 @@ def product_by_doubling(b: Builder, x: Value, axis: Value, *, exclusive: int, re
     return _scan_by_doubling(b, [factors], axis, reverse, lambda body, earlier, y: [y * earlier(y, 1)])
 
 
-register("CumSum", infer=_infer_along_axis, kernel=_running(np.add), gradient=_sum_gradient, batch=leading(axis=1))
 register(
-    "CumProd", infer=_infer_along_axis, kernel=_running(np.multiply), gradient=_product_gradient, batch=leading(axis=1)
+    "CumSum",
+    numpy="cumsum",
+    infer=_infer_along_axis,
+    kernel=_running(np.add),
+    gradient=_sum_gradient,
+    batch=leading(axis=1),
+)
+register(
+    "CumProd",
+    numpy="cumprod",
+    infer=_infer_along_axis,
+    kernel=_running(np.multiply),
+    gradient=_product_gradient,
+    batch=leading(axis=1),
 )
 
 

@@ -177,6 +177,11 @@ def _expand(b: Builder, *operands: Value, equation: str) -> Value:
 
 def _export(b: Builder, *operands: Value, equation: str) -> Value | None:
     """ONNX wants every ellipsis, the output's too, to stand for the same number of axes."""
+    if "->" not in equation and not equation.islower() and (letters := re.findall("[A-Za-z]", equation)):
+        # ONNX Runtime finds an implicit output only among small letters.
+        kept = "".join(sorted(letter for letter in letters if letters.count(letter) == 1))
+        equation += "->" + "..." * ("..." in equation) + kept
+        return _export(b, *operands, equation=equation) or b.Einsum(*operands, equation=equation)
     if "..." not in equation or not all(x.has_rank for x in operands):
         return None
     inputs, output = _parse(equation, [x.rank for x in operands])
@@ -184,4 +189,4 @@ def _export(b: Builder, *operands: Value, equation: str) -> Value | None:
     return None if len(spans) == 1 else _expand(b, *operands, equation=equation)
 
 
-register("Einsum", infer=_infer, kernel=_einsum, expand=_expand, export=_export, flops="parts")
+register("Einsum", numpy="einsum", infer=_infer, kernel=_einsum, expand=_expand, export=_export, flops="parts")

@@ -89,6 +89,7 @@ def product_flops(node: Node) -> Dim:
 
 register(
     "MatMul",
+    numpy="matmul",
     infer=lambda left, right: TensorType(left.dtype, product_shape(left.dims, right.dims)),
     kernel=_matmul,
     gradient=_matmul_gradient,

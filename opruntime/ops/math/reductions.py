@@ -145,16 +145,30 @@ def _product_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return dx if axes is not None else b.Expand(dx, shape_of(b, x))
 
 
-_reduction("ReduceSum", kernel=_kernel(reductions.total), contents=_contents(operator.add), gradient=_sum_gradient)
-_reduction("ReduceMean", kernel=_kernel(reductions.mean), gradient=_mean_gradient)
 _reduction(
-    "ReduceMax", kernel=_kernel(reductions.maximum), contents=_contents(dims.maximum), gradient=_extreme_gradient
+    "ReduceSum", numpy="sum", kernel=_kernel(reductions.total), contents=_contents(operator.add), gradient=_sum_gradient
+)
+_reduction("ReduceMean", numpy="mean", kernel=_kernel(reductions.mean), gradient=_mean_gradient)
+_reduction(
+    "ReduceMax",
+    numpy="max",
+    kernel=_kernel(reductions.maximum),
+    contents=_contents(dims.maximum),
+    gradient=_extreme_gradient,
 )
 _reduction(
-    "ReduceMin", kernel=_kernel(reductions.minimum), contents=_contents(dims.minimum), gradient=_extreme_gradient
+    "ReduceMin",
+    numpy="min",
+    kernel=_kernel(reductions.minimum),
+    contents=_contents(dims.minimum),
+    gradient=_extreme_gradient,
 )
 _reduction(
-    "ReduceProd", kernel=_kernel(reductions.product), contents=_contents(operator.mul), gradient=_product_gradient
+    "ReduceProd",
+    numpy="prod",
+    kernel=_kernel(reductions.product),
+    contents=_contents(operator.mul),
+    gradient=_product_gradient,
 )
 
 
@@ -217,5 +231,19 @@ def _arg(largest: bool, x: np.ndarray, *, axis: int, keepdims: int, select_last_
     return reductions.along(locate, x, axes, reduced_shape(x.shape, axes), INT64).reshape(shape)  # type: ignore[arg-type]
 
 
-register("ArgMax", infer=_infer_arg, kernel=functools.partial(_arg, True), gradient=DISCRETE, axes=along_an_axis)
-register("ArgMin", infer=_infer_arg, kernel=functools.partial(_arg, False), gradient=DISCRETE, axes=along_an_axis)
+register(
+    "ArgMax",
+    numpy="argmax",
+    infer=_infer_arg,
+    kernel=functools.partial(_arg, True),
+    gradient=DISCRETE,
+    axes=along_an_axis,
+)
+register(
+    "ArgMin",
+    numpy="argmin",
+    infer=_infer_arg,
+    kernel=functools.partial(_arg, False),
+    gradient=DISCRETE,
+    axes=along_an_axis,
+)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from opruntime.ir import Attribute, Builder, Dim, Value, dims
 from opruntime.kernels import geometry
 from opruntime.kernels.geometry import Window
-from opruntime.ops.common import ORDER, entries, int_vector, size_of
+from opruntime.ops.common import ORDER, computed_size, entries, int_vector, size_of
 
 Amount = int | Value
 """A size: an int where it is known, else an int64 vector of one entry."""
@@ -58,31 +57,16 @@ def run_time_windows(
     rule: Callable[..., Sequence[Window]] = geometry.windows,
 ) -> list[Window]:
     """The windows that `rule` gives, with each field that only a run can tell as a value that computes it."""
-    values: dict[Any, Value] = {}
+    values: dict[Dim, Value] = {}
 
     def symbolic(amount: Amount) -> Dim:
         if not isinstance(amount, Value):
             return amount
         size = dims.unknown()
-        values[dims.as_symbol(size)] = amount
+        values[size] = amount
         return size
 
-    @functools.cache
-    def compute(size: Dim) -> Amount:
-        if not isinstance(size, dims.Size):
-            return size
-        terms = []
-        for atoms, coefficient in size.terms.items():
-            factors = [compute_atom(atom) for atom in atoms]
-            terms.append(factors if factors and coefficient == 1 else [*factors, coefficient])
-        return functools.reduce(operator.add, (functools.reduce(operator.mul, factors) for factors in terms))
-
-    def compute_atom(atom: dims.Atom) -> Any:
-        if atom.function is None:
-            return values[atom]
-        left, right = map(compute, atom.arguments)
-        return left // right if atom.function == "//" else {"min": b.Min, "max": b.Max}[atom.function](left, right)
-
+    compute = functools.cache(lambda size: computed_size(b, size, values.get))
     found = rule(list(map(symbolic, lengths)), **{**attributes, "kernel_shape": list(map(symbolic, sizes))})
     fields = [field.name for field in dataclasses.fields(Window)]
     return [Window(*(compute(getattr(window, name)) for name in fields)) for window in found]  # type: ignore[arg-type]
