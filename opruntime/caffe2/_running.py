@@ -1,81 +1,62 @@
-"""Running a net on a workspace's blobs, through one Session that is kept from run to run."""
+"""Running a net on a workspace's blobs, through Sessions that are kept from run to run."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from opruntime.errors import Error, did_you_mean
+from opruntime.caffe2 import _host
+from opruntime.caffe2._blobs import Blobs, Skipped, run_for_blobs
+from opruntime.errors import Error
 from opruntime.formats.caffe2.interface import needed_blobs, unread_results
 from opruntime.formats.caffe2.messages import NetDef
-from opruntime.formats.caffe2.translator import Translator
-from opruntime.ir.schema import frozen_array
+from opruntime.formats.caffe2.translator import Translator, blaming
 from opruntime.runtime import Session
 
 
-@dataclass
-class _Skipped:
-    """The blobs that a run left out, so that its plan could fuse them away. The same feeds give them when asked."""
-
-    session: Session
-    feeds: dict[str, np.ndarray]
-    value_names: dict[str, str]
-    wanted: dict[str, None]
-    """The net's own list of the blobs that each run computes. A blob that is asked for once joins it."""
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
-
-    def compute(self, blob: str) -> np.ndarray:
-        self.wanted[blob] = None
-        self.arrays = self.arrays or _results(self.session, self.feeds, self.value_names)
-        return self.arrays[blob]
-
-
-def _results(session: Session, feeds: Mapping[str, Any], value_names: Mapping[str, str]) -> dict[str, np.ndarray]:
-    arrays = [np.asarray(array) for array in session.run(list(value_names.values()), feeds)]
-    for array in arrays:
-        array.flags.writeable = False
-    return dict(zip(value_names, arrays))
-
-
-class Blobs:
-    """Arrays by name. None of them is ever written to, so plans may keep them."""
-
-    def __init__(self) -> None:
-        self.stored: dict[str, np.ndarray | _Skipped] = {}
-
-    def feed(self, blob: str, data: Any) -> None:
-        try:
-            self.stored[blob] = frozen_array(np.array(data))
-        except (Error, TypeError, ValueError) as error:
-            raise Error(f"the blob {blob!r} cannot hold this {type(data).__name__}: {error}") from None
-
-    def require(self, blobs: Iterable[str]) -> None:
-        if missing := [blob for blob in blobs if blob not in self.stored]:
-            others = f", nor {len(missing) - 1} more that are needed" * (len(missing) > 1)
-            raise Error(f"the workspace has no blob {missing[0]!r}{others}.{did_you_mean(missing[0], self.stored)}")
-
-    def fetch(self, blob: str) -> np.ndarray:
-        self.require([blob])
-        held = self.stored[blob]
-        return held.compute(blob) if isinstance(held, _Skipped) else held
-
-
 class Runner:
-    """A net with its plan. The plan lasts until an input's rank or dtype changes, or a weight's shape does.
-
-    Weights that the net only reads are planned as constants, and so are packed once, until one of them changes.
-    """
+    """A net as its steps: graphs and, between them, the operators that no graph can hold."""
 
     def __init__(self, net: Any, runs_once: bool = False) -> None:
         self.net = NetDef()
         self.net.CopyFrom(net)
         self.needed = needed_blobs(net)
-        self._runs_once = runs_once
-        self._written = dict.fromkeys(blob for op in net.op for blob in op.output)
+        written = {blob for op in net.op for blob in op.output}
         for blob in net.external_output:
-            if blob not in self._written and blob not in net.external_input:
+            if blob not in written and blob not in net.external_input:
                 raise Error(f"the net lists the output {blob!r}, which no operator writes")
+        self._runs = 0
+        self._steps: list[_Part | int] = []
+        """An int is the position of a host operator."""
+        for is_host, group in itertools.groupby(range(len(net.op)), lambda i: net.op[i].type in _host.OPERATORS):
+            positions = list(group)
+            self._steps += positions if is_host else [_Part(self.net, positions[0], positions[-1] + 1, runs_once)]
+
+    def run(self, blobs: Blobs) -> None:
+        blobs.require(self.needed)
+        for step in self._steps:
+            if isinstance(step, _Part):
+                step.run(blobs)
+            else:
+                with blaming(step, op := self.net.op[step]):
+                    _host.OPERATORS[op.type](op, blobs, self._runs)
+        self._runs += 1
+
+
+class _Part:
+    """Some of a net's operators with their plan. It lasts until an input changes rank or dtype, or a weight shape.
+
+    Weights that they only read are planned as constants, and so are packed once, until one of them changes.
+    """
+
+    def __init__(self, whole: Any, start: int, stop: int, runs_once: bool) -> None:
+        net = whole
+        if stop - start < len(whole.op):
+            net = NetDef(name=whole.name, op=whole.op[start:stop], device_option=whole.device_option)
+            net.external_output.extend([*whole.external_output, *(blob for op in whole.op[stop:] for blob in op.input)])
+        self.net, self.needed, self._start, self._runs_once = net, needed_blobs(net), start, runs_once
+        self._written = dict.fromkeys(blob for op in net.op for blob in op.output)
         results = {*net.external_output, *unread_results(net), *self.needed}
         self._wanted = {blob: None for blob in self._written if runs_once or blob in results}
         self._fixed = {blob for blob, use in self.needed.items() if use.is_weight and blob not in self._written}
@@ -83,9 +64,6 @@ class Runner:
         self._signature: list[Any] | None = None
 
     def run(self, blobs: Blobs) -> None:
-        blobs.require(self.needed)
-        if not self._written:
-            return
         arrays = {blob: blobs.fetch(blob) for blob in self.needed}
         if any(arrays[blob] is not constant for blob, constant in self._constants.items()):
             self._fixed, self._signature = set(), None
@@ -94,13 +72,13 @@ class Runner:
             self._plan(arrays)
             self._signature = signature
         feeds = {blob: x for blob, x in arrays.items() if blob not in self._constants}
-        results = _results(self._session, feeds, {blob: self._value_names[blob] for blob in self._wanted})
+        results = run_for_blobs(self._session, feeds, {blob: self._value_names[blob] for blob in self._wanted})
         rest = {blob: name for blob, name in self._value_names.items() if blob not in results}
-        blobs.stored.update(dict.fromkeys(rest, _Skipped(self._session, feeds, rest, self._wanted)))
+        blobs.stored.update(dict.fromkeys(rest, Skipped(self._session, feeds, rest, self._wanted)))
         blobs.stored.update(results)
 
     def _plan(self, arrays: Mapping[str, np.ndarray]) -> None:
-        translator = Translator(self.net)
+        translator = Translator(self.net, self._start)
         b = translator.b
         for blob, x in arrays.items():
             if blob in self._fixed:

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from opruntime.caffe2 import _host
 from opruntime.caffe2._backward import backward_pass
 from opruntime.caffe2._errors import NetError, as_runtime_errors
 from opruntime.errors import Error
@@ -15,7 +16,18 @@ from opruntime.formats.caffe2.arguments import make_argument
 from opruntime.formats.caffe2.reading import read_net
 from opruntime.ir.builder import UnknownOperatorError
 
-__all__ = ["BlobReference", "CreateOperator", "DataType", "DeviceOption", "NameScope", "Net", "ScopedName"]
+__all__ = [
+    "BlobReference",
+    "CreateOperator",
+    "DataType",
+    "DeviceOption",
+    "DeviceScope",
+    "GlobalInit",
+    "NameScope",
+    "Net",
+    "ScopedBlobReference",
+    "ScopedName",
+]
 
 DataType = messages.TensorProto.DataType
 
@@ -62,6 +74,24 @@ def NameScope(prefix: str, reset: bool = False) -> Iterator[None]:
 
 def ScopedName(name: str) -> str:
     return _scope.get() + name
+
+
+def ScopedBlobReference(name: str, net: "Net | None" = None) -> BlobReference:
+    return BlobReference(_full_names(name)[0], net)
+
+
+def GlobalInit(flags: Iterable[str] = ()) -> bool:
+    """Caffe2's flags have no meaning here."""
+    return True
+
+
+def DeviceScope(scope: Any) -> contextlib.AbstractContextManager[None]:
+    """Everything runs on the CPU, so it has no effect."""
+    return contextlib.nullcontext()
+
+
+def net_def(net: Any) -> Any:
+    return net.Proto() if isinstance(net, Net) else read_net(net)
 
 
 def DeviceOption(device_type: int = 0, device_id: int = 0, random_seed: int | None = None) -> Any:
@@ -159,6 +189,39 @@ class Net:
 
     def BlobIsDefined(self, blob: str) -> bool:
         return blob in self._defined_blobs()
+
+    def NextName(self, prefix: str) -> str:
+        """A blob name that the net does not use yet."""
+        return _unused(f"{self.Name()}/{prefix}", lambda name: self.BlobIsDefined(ScopedName(name)), 2)
+
+    def AppendNet(self, net: "Net") -> "Net":
+        other = net_def(net)
+        for op in list(other.op):
+            self._append(op)
+        self._proto.external_output.extend(
+            [blob for blob in other.external_output if blob not in self._proto.external_output]
+        )
+        return self
+
+    def Python(
+        self,
+        f: Callable[..., Any],
+        grad_f: Callable[..., Any] | None = None,
+        python_func_type: None = None,
+        pass_workspace: bool = False,
+        grad_output_indices: Iterable[int] | None = None,
+        grad_input_indices: Iterable[int] | None = None,
+    ) -> Callable[..., Any]:
+        """A method that adds `f(inputs, outputs)` as an operator, as `net.Relu` adds a Relu.
+
+        `grad_f` reads the inputs, the outputs and the outputs' gradients, and writes the inputs' gradients.
+        """
+        if not callable(f):
+            raise NetError("net.Python takes a function and gives a method: net.Python(f)(inputs, outputs)")
+        token = _unused(getattr(f, "__name__", "function"), _host.functions.__contains__, first=1)
+        _host.functions[token] = _host.PythonFunctions(f, grad_f, pass_workspace)
+        indices = {"grad_output_indices": grad_output_indices, "grad_input_indices": grad_input_indices}
+        return functools.partial(self._add_operator, "Python", token=token, has_gradient=grad_f is not None, **indices)
 
     def AddExternalInput(self, *blobs: str) -> Any:
         self._declare(blobs)

@@ -1,19 +1,21 @@
 """Holding blobs and running nets, as `caffe2.python.workspace` does."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from opruntime.caffe2 import _running, core
+from opruntime.caffe2 import _blobs, _running, core
 from opruntime.caffe2._errors import as_runtime_errors
+from opruntime.caffe2.core import GlobalInit
 from opruntime.errors import Error, did_you_mean
 from opruntime.formats.caffe2.arguments import DTYPES, dtype_of
 from opruntime.formats.caffe2.importer import check_roles, data_blobs
 from opruntime.formats.caffe2.interface import needed_blobs, unread_results
 from opruntime.formats.caffe2.messages import NetDef, OperatorDef
-from opruntime.formats.caffe2.reading import read_net
 from opruntime.formats.caffe2.translator import Translator
 from opruntime.ir import TensorType
 
@@ -34,12 +36,14 @@ __all__ = [
     "RunOperatorOnce",
     "RunOperatorsOnce",
     "SwitchWorkspace",
+    "blobs",
+    "has_gpu_support",
 ]
 
 
 @dataclass
 class _Workspace:
-    blobs: _running.Blobs = field(default_factory=_running.Blobs)
+    blobs: _blobs.Blobs = field(default_factory=_blobs.Blobs)
     nets: dict[str, _running.Runner] = field(default_factory=dict)
 
 
@@ -47,13 +51,30 @@ _workspaces = {"default": _Workspace()}
 _current = "default"
 
 
-def _net_def(net: Any) -> Any:
-    return net.Proto() if isinstance(net, core.Net) else read_net(net)
+class _BlobDict(MutableMapping[str, np.ndarray]):
+    """The current workspace as a dict."""
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return FetchBlob(name)
+
+    def __setitem__(self, name: str, array: Any) -> None:
+        FeedBlob(name, array)
+
+    def __delitem__(self, name: str) -> None:
+        del _workspaces[_current].blobs.stored[name]
+
+    def __contains__(self, name: Any) -> bool:
+        return HasBlob(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(Blobs())
+
+    def __len__(self) -> int:
+        return len(Blobs())
 
 
-def GlobalInit(flags: Sequence[str] = ()) -> bool:
-    """Caffe2's flags have no meaning here."""
-    return True
+blobs = _BlobDict()
+has_gpu_support = False
 
 
 def CurrentWorkspace() -> str:
@@ -69,9 +90,12 @@ def SwitchWorkspace(name: str, create_if_missing: bool = False) -> None:
     _current = name
 
 
-def ResetWorkspace() -> bool:
-    """Drop the current workspace's blobs and nets."""
-    _workspaces[_current] = _Workspace()
+def ResetWorkspace(root_folder: str | os.PathLike[str] | None = None) -> bool:
+    """Drop the current workspace's blobs and nets. `root_folder` is where Print and Summarize log from now on."""
+    folder = _workspaces[_current].blobs.folder if root_folder is None else Path(root_folder)
+    if root_folder is not None:
+        folder.mkdir(parents=True, exist_ok=True)
+    _workspaces[_current] = _Workspace(_blobs.Blobs(folder))
     return True
 
 
@@ -114,14 +138,14 @@ def RunOperatorsOnce(operators: Iterable[Any]) -> bool:
 
 @as_runtime_errors()
 def RunNetOnce(net: Any) -> bool:
-    _running.Runner(_net_def(net), runs_once=True).run(_workspaces[_current].blobs)
+    _running.Runner(core.net_def(net), runs_once=True).run(_workspaces[_current].blobs)
     return True
 
 
 @as_runtime_errors()
 def CreateNet(net: Any, overwrite: bool = False) -> bool:
     """Keep the net as it is now, for RunNet. The blobs that it reads must exist."""
-    workspace, proto = _workspaces[_current], _net_def(net)
+    workspace, proto = _workspaces[_current], core.net_def(net)
     if proto.name in workspace.nets and not overwrite:
         raise Error(f"the workspace already has a net {proto.name!r}; pass overwrite=True to replace it")
     runner = _running.Runner(proto)
@@ -147,9 +171,9 @@ class Predictor:
 
     @as_runtime_errors()
     def __init__(self, init_net: Any, predict_net: Any) -> None:
-        init, net = _net_def(init_net), _net_def(predict_net)
+        init, net = core.net_def(init_net), core.net_def(predict_net)
         check_roles(net, init)
-        self._blobs, self._runner = _running.Blobs(), _running.Runner(net)
+        self._blobs, self._runner = _blobs.Blobs(), _running.Runner(net)
         _running.Runner(init, runs_once=True).run(self._blobs)
         filled = {blob: self._blobs.fetch(blob) for blob in self._blobs.stored}
         self._data = data_blobs(net, self._runner.needed, filled, {})
@@ -180,10 +204,10 @@ def InferShapesAndTypes(
 
     Without `blob_dimensions`, it starts from the blobs in the workspace.
     """
-    net = NetDef(op=[op for net in nets for op in _net_def(net).op])
-    translator, uses, blobs = Translator(net), needed_blobs(net), _workspaces[_current].blobs
+    net = NetDef(op=[op for net in nets for op in core.net_def(net).op])
+    translator, uses, held = Translator(net), needed_blobs(net), _workspaces[_current].blobs
     if blob_dimensions is None:
-        given = {blob: TensorType(blobs.fetch(blob).dtype, blobs.fetch(blob).shape) for blob in blobs.stored}
+        given = {blob: TensorType(held.fetch(blob).dtype, held.fetch(blob).shape) for blob in held.stored}
     else:
         dtypes = {blob: use.dtype for blob, use in uses.items()}
         dtypes.update((blob, dtype_of(data_type)) for blob, data_type in (blob_types or {}).items())

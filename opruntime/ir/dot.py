@@ -37,9 +37,13 @@ def source(graph: Graph) -> str:
 
 def render(graph: Graph, image_format: str, timeout: float | None = None) -> bytes:
     """The picture in one of Graphviz's output formats, such as "svg"."""
+    return render_source(source(graph), image_format, timeout)
+
+
+def render_source(text: str, image_format: str, timeout: float | None = None) -> bytes:
     command = ["dot", f"-T{image_format}"]
     try:
-        result = subprocess.run(command, input=source(graph).encode(), capture_output=True, timeout=timeout)
+        result = subprocess.run(command, input=text.encode(), capture_output=True, timeout=timeout)
     except OSError as error:
         raise Error(
             f"drawing a .{image_format} file needs Graphviz's `dot` program, which cannot be started "
@@ -94,25 +98,25 @@ class _Drawing:
 
     def _add_bodies(self, node: Node, vertex: str) -> None:
         for name, body in node.subgraphs.items():
-            self.lines.append(f'  subgraph cluster{next(self._serials)} {{ label={_label([name])}; color="#aaaaaa";')
+            self.lines.append(f'  subgraph cluster{next(self._serials)} {{ label={label([name])}; color="#aaaaaa";')
             ends = self.add_graph(body)
             self.lines.append("  }")
             self.lines += [f"  {end} -> {vertex} [style=dotted];" for end in ends]
 
     def _vertex(self, lines: list[str], style: str) -> str:
         vertex = f"n{next(self._serials)}"
-        self.lines.append(f"  {vertex} [{f'label={_label(lines)} {style}'.strip()}];")
+        self.lines.append(f"  {vertex} [{f'label={label(lines)} {style}'.strip()}];")
         return vertex
 
     def _edge(self, tail: str, head: str, value: Value) -> None:
-        self.lines.append(f"  {tail} -> {head} [label={_label([f' {value.type}'])} tooltip={_label([value.name])}];")
+        self.lines.append(f"  {tail} -> {head} [label={label([f' {value.type}'])} tooltip={label([value.name])}];")
 
 
 def _is_weight(value: Value, graph: Graph) -> bool:
     return value.is_weight or value.name in graph.defaults
 
 
-def _label(lines: list[str]) -> str:
+def label(lines: list[str]) -> str:
     return '"' + "\\n".join(_escaped(line) for line in lines if line) + '"'
 
 

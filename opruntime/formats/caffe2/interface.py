@@ -32,7 +32,7 @@ def needed_blobs(net: Any) -> dict[str, Use]:
             checked_translation(op)
     uses: dict[str, Use] = {}
     for position, op in reversed(list(enumerate(net.op))):
-        result = uses.get(op.output[0], Use())
+        result = uses.get(op.output[0], Use()) if op.output else Use()
         for blob in op.output:
             uses.pop(blob, None)
         with blaming(position, op):
@@ -68,7 +68,7 @@ def unread_results(net: Any) -> list[str]:
     """The blobs that the net writes and does not read afterwards, by-products aside."""
     unread: dict[str, None] = {}
     for op in net.op:
-        for blob in (*op.input, *op.output):
+        for blob in (*op.input, *op.output) if op.output else ():  # printing a result leaves it one
             unread.pop(blob, None)
         unread.update(dict.fromkeys(op.output[:1] if operators.lookup(op.type).by_products else op.output))
     return list(unread)

@@ -22,7 +22,7 @@ def blaming(position: int, op: Any) -> Iterator[None]:
     except KERNEL_FAULTS as error:
         name = op.name or next(iter(op.output), "")
         label = f"operator {position} ({printable(str(op.type))} {name!r})"
-        raise Error(f"{label}: {error}") from (None if isinstance(error, Error) else error)
+        raise Error(f"{label}: {error}") from (error.__cause__ if isinstance(error, Error) else error)
 
 
 def checked_translation(op: Any) -> table.Translation:
@@ -46,7 +46,9 @@ class Translator:
     A blob's last version keeps its plain name unless an input or weight has that; the others are `<blob>_v<n>`.
     """
 
-    def __init__(self, net: Any) -> None:
+    def __init__(self, net: Any, start: int = 0) -> None:
+        """`start` is the position of the first operator, where the net is a part of another."""
+        self._start = start
         self.b = Builder(net.name if isinstance(net.name, str) and net.name else "net")
         self.blobs: dict[str, Value] = {}
         """Each blob's newest version."""
@@ -61,9 +63,9 @@ class Translator:
 
     def translate_operator(self, position: int) -> None:
         b, op = self.b, self._net.op[position]
-        with blaming(position, op):
+        with blaming(self._start + position, op):
             translation = checked_translation(op)
-            b.node_name = op.name if isinstance(op.name, str) and op.name else op.output[0]
+            b.node_name = op.name if isinstance(op.name, str) and op.name else next(iter(op.output), "")
             b.makes_gradient = op.is_gradient_op
             call = table.Call(b, op.type, Arguments(op.arg), len(op.output), self._seed(position))
             outputs = as_outputs(translation.build(call, *self.values(op.input)))
@@ -88,5 +90,5 @@ class Translator:
     def _seed(self, position: int) -> int | None:
         for option in (self._net.op[position].device_option, self._net.device_option):
             if option.HasField("random_seed"):
-                return (option.random_seed * 1009 + position) % 2**24  # ONNX keeps a seed as a float32
+                return (option.random_seed * 1009 + self._start + position) % 2**24  # ONNX keeps a seed as a float32
         return None

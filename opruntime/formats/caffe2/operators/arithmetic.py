@@ -115,6 +115,11 @@ def _sum(call: Call, first: Value, *others: Value) -> Value:
     return functools.reduce(call.b.Add, [shaped_like(call.b, x, first) for x in others], first)
 
 
+@translates("Max", "Min", inputs=(1, MANY), keeps_rank=True)
+def _extreme(call: Call, first: Value, *others: Value) -> Value:
+    return getattr(call.b, call.type)(first, *(shaped_like(call.b, x, first) for x in others))
+
+
 @translates("WeightedSum", inputs=(2, MANY))
 def _weighted_sum(call: Call, *pairs: Value) -> Value:
     if len(pairs) % 2:
@@ -128,10 +133,10 @@ def one_number(call: Call, x: Value) -> Value:
     return call.b.Reshape(x, np.zeros(0, np.int64))
 
 
-@translates_with_gradient("SumElements", reads="x0 dy0")
+@translates_with_gradient("SumElements", "SumSqrElements", reads="x0 dy0")
 def _sum_elements(call: Call, x: Value) -> Value:
     reduce = call.b.ReduceMean if call.args.integer("average", 0) else call.b.ReduceSum
-    return reduce(x, keepdims=0)
+    return reduce(x if call.type == "SumElements" else x * x, keepdims=0)
 
 
 @translates_with_gradient("MatMul", reads="x0 x1 dy0", writes=(0, 1), inputs=(2, 2))
@@ -139,3 +144,9 @@ def _matmul(call: Call, left: Value, right: Value) -> Value:
     b, args = call.b, call.args
     left, right = as_matrix(b, left, args.integer("axis_a", 1)), as_matrix(b, right, args.integer("axis_b", 1))
     return b.Gemm(left, right, transA=args.integer("trans_a", 0), transB=args.integer("trans_b", 0))
+
+
+@translates_with_gradient("BatchMatMul", reads="x0 x1 dy0", writes=(0, 1), inputs=(2, 2))
+def _batch_matmul(call: Call, *operands: Value) -> Value:
+    flags = (call.args.integer(name, 0) for name in ("trans_a", "trans_b"))
+    return call.b.MatMul(*(x.mT if flag and x.rank > 1 else x for x, flag in zip(operands, flags)))

@@ -12,7 +12,7 @@ from opruntime.ir.types import FLOAT32, is_float
 from opruntime.ops.common import cast, int_vector, shape_of, size_of
 
 _FILLER: dict[str, Any] = {"inputs": (0, 1), "gradient": STOPS}
-_GIVEN_DTYPES = {
+GIVEN_DTYPES = {
     "GivenTensorFill": np.float32,
     "GivenTensorDoubleFill": np.float64,
     "GivenTensorIntFill": np.int32,
@@ -36,9 +36,9 @@ def _shape(call: Call, like: Value | None) -> Value:
     return int_vector(b, [shape, *extra]) if extra else shape
 
 
-@translates(*_GIVEN_DTYPES, **_FILLER)
+@translates(*GIVEN_DTYPES, **_FILLER)
 def _given(call: Call, like: Value | None = None) -> Value:
-    dtype = np.dtype(_GIVEN_DTYPES[call.type])
+    dtype = np.dtype(GIVEN_DTYPES[call.type])
     if call.type == "GivenTensorFill" and "dtype" in call.args:
         dtype = call.args.dtype("dtype")
     values = call.args.array("values", dtype)

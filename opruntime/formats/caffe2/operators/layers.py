@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from opruntime.autodiff.sweep import through_stand_in
 from opruntime.errors import Error
 from opruntime.formats.caffe2.arguments import Arguments
 from opruntime.formats.caffe2.derivatives import gradient_from_output, shaped_like, translates_with_gradient
 from opruntime.formats.caffe2.table import Call, Gradient, translates
 from opruntime.ir import Builder, Value, shapes
 from opruntime.kernels import geometry
-from opruntime.ops.common import cast, full_like, reshape, shape_of, size_of
+from opruntime.ops.common import cast, full_like, reshape, scalar, shape_of, size_of
 from opruntime.ops.layers.normalisation import standardise
 
 
@@ -89,6 +90,40 @@ def _instance_norm(call: Call, x: Value, scale: Value, bias: Value) -> Any:
     axes = list(geometry.spatial_axes(x.rank, x.rank - 2, order))
     planes = standardise(b, x, axes, epsilon)
     return y, b.Squeeze(planes.mean, axes), b.Squeeze(planes.inverse_deviation, axes)
+
+
+def _layer_norm_signature(op: Any) -> Gradient:
+    if len(op.input) == 3:
+        return Gradient("LayerNormGradient", "dy0 y0 y1 y2 x0 x1", (0, 1, 2))
+    return Gradient("LayerNormGradient", "dy0 y0 y1 y2 x0")
+
+
+@translates(
+    "LayerNorm",
+    inputs=(1, 3),
+    outputs=(3, 3),
+    by_products=True,
+    weighted=True,
+    keeps_rank=True,
+    gradient=_layer_norm_signature,
+)
+def _layer_norm(call: Call, x: Value, *affine: Value) -> tuple[Value, ...]:
+    b, axis = call.b, shapes.axis_index(call.args.integer("axis", 1), x.rank)
+    if len(affine) != 2 * bool(call.args.integer("elementwise_affine", 0)):
+        raise Error("it takes a scale and a bias with elementwise_affine, and neither without")
+    rows = reshape(b, x, b.Shape(x, end=axis), b.ReduceProd(b.Shape(x, start=axis)))
+    factors = [b.Reshape(factor, [-1]) for factor in affine] or [b.Expand(scalar(b, 1, x), b.Shape(rows, start=-1))]
+    y, mean, inverse = b.LayerNormalization(rows, *factors, epsilon=call.args.number("epsilon", 1e-5), outputs=3)
+    return b.Reshape(y, shape_of(b, x), allowzero=1), mean, 1 / inverse
+
+
+@translates("LayerNormGradient", inputs=(5, 6), outputs=(1, 3))
+def _layer_norm_gradient(
+    call: Call, dy: Value, y: Value, mean: Value, deviation: Value, x: Value, *scale: Value
+) -> Any:
+    inputs = [x, *scale, *scale]  # no gradient depends on the bias, so the scale stands in for it
+    seeds = [shaped_like(call.b, dy, x)]
+    return through_stand_in(call.b, lambda *given: _layer_norm(call, *given)[0], inputs, seeds, [True] * len(inputs))
 
 
 @translates_with_gradient("LRN", reads="x0 y0 dy0", outputs=(1, 2), by_products=True, ranks=lambda *_: [4])

@@ -106,3 +106,26 @@ def _momentum_update(call: Call, gradient: Value, velocity: Value, rate: Value, 
     new_velocity = velocity * momentum + shaped_like(b, gradient, parameter) * one_number(call, rate)
     step = new_velocity * (1 + momentum) - velocity * momentum if call.args.integer("nesterov", 0) else new_velocity
     return step, new_velocity, parameter - step
+
+
+@translates("Adam", inputs=(6, 6), outputs=(3, 4), dtypes={5: np.int64})
+def _adam(
+    call: Call, parameter: Value, mean: Value, square: Value, gradient: Value, rate: Value, count: Value
+) -> tuple[Value, ...]:
+    b, beta1, beta2 = call.b, call.args.number("beta1", 0.9), call.args.number("beta2", 0.999)
+    mean, square, gradient = (shaped_like(b, x, parameter) for x in (mean, square, gradient))
+    steps = cast(b, one_number(call, count), np.float64) + 1
+    correction = cast(b, b.Sqrt(1 - beta2**steps) / (1 - beta1**steps), parameter.dtype)
+    mean, square = mean * beta1 + gradient * (1 - beta1), square * beta2 + gradient * gradient * (1 - beta2)
+    step = correction * mean / (b.Sqrt(square) + call.args.number("epsilon", 1e-5))
+    return parameter + one_number(call, rate) * step, mean, square, step
+
+
+@translates("Adagrad", inputs=(4, 4), outputs=(2, 2))
+def _adagrad(call: Call, parameter: Value, squares: Value, gradient: Value, rate: Value) -> tuple[Value, Value]:
+    b, args = call.b, call.args
+    squares, gradient = (shaped_like(b, x, parameter) for x in (squares, gradient))
+    if weight_decay := args.number("weight_decay", 0):
+        gradient = gradient + parameter * weight_decay
+    squares = squares * args.number("decay", 1) + gradient * gradient
+    return parameter + one_number(call, rate) * gradient / (b.Sqrt(squares) + args.number("epsilon", 1e-5)), squares

@@ -1,0 +1,1 @@
+"""How a ModelHelper makes and tags parameters, as in `caffe2.python.modeling`."""

@@ -1,0 +1,1 @@
+"""Exporting trained nets, as `caffe2.python.predictor` does."""
