@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 FUZZ_CASES ?= 100000
 BIN := $(VENV)/bin
+# pip compiles what it installs, but not an editable package, and Python may be told not to at its first import.
+BYTECODE := $(BIN)/python -m compileall -q opruntime
 # Where test-lowest, test-arm and test-windows keep what they install
 OTHERS ?= build
 ELSEWHERE := -p tests.platforms.elsewhere
@@ -68,14 +70,17 @@ $(BIN)/uv: | $(BIN)/pip
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable .
+	$(BYTECODE)
 	@touch $@
 
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[test]'
+	$(BYTECODE)
 	@touch $(VENV)/.installed $@
 
 # OpenVINO reports usage over the network unless its telemetry package is absent.
 $(VENV)/.installed-bench: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --editable '.[bench]'
 	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
+	$(BYTECODE)
 	@touch $(VENV)/.installed $(VENV)/.installed-test $@

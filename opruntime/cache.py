@@ -7,6 +7,7 @@ import importlib.util
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Literal
 
 from opruntime import limits
@@ -19,6 +20,7 @@ KEEPS_PLANS = True
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _DEPENDENCIES = ("numpy", "onnx", "ml_dtypes")
 _FRESH_SECONDS = 3600  # an entry's time of last use is kept to this precision, so that most reads write nothing
+_CLOCK_TICK_NS = 2 * 10**9  # of the coarsest file system
 _BLOCK = 4096  # what the smallest file takes on a disk
 _SLACK = 16  # the cache is measured after about this share of its limit has been written
 
@@ -64,7 +66,7 @@ def version() -> str:
     homes = {os.path.dirname(home) for name in _DEPENDENCIES for home in package_folders(name)}
     prefixes = tuple(f"{name}-" for name in _DEPENDENCIES)
     installed = sorted(name for home in homes for name in os.listdir(home) if name.startswith(prefixes))
-    return f"{source_digest(os.path.dirname(__file__))} {sys.version_info} {installed}"
+    return f"{_own_digest()} {sys.version_info} {installed}"
 
 
 def package_folders(name: str) -> list[str]:
@@ -73,14 +75,32 @@ def package_folders(name: str) -> list[str]:
 
 def source_digest(folder: str, *more: str) -> str:
     """Contents count and dates do not, so a cache stays valid when an installation is copied, as into an image."""
-    paths, digest = list(more), hashlib.sha256()
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name != "__pycache__"]
-        paths += [f"{parent}{os.sep}{name}" for name in names if name.endswith(".py")]
-    for path in sorted(paths, key=lambda path: path.removeprefix(folder)):
+    digest = hashlib.sha256()
+    for path in (*_sources(folder), *more):
         with open(path, "rb", buffering=0) as file:
             digest.update(file.read())
     return digest.hexdigest()
+
+
+def _own_digest() -> str:
+    """The package's `source_digest`. Asking for its files' times is several times quicker than reading them."""
+    folder, began = os.path.dirname(__file__), time.time_ns()
+    files = [(status.st_ctime_ns, status.st_mtime_ns, status.st_ino) for status in map(os.stat, _sources(folder))]
+    key = "s" + hashlib.sha256(repr((folder, files)).encode()).hexdigest()
+    if (stored := read(key, "plans")) is not None:
+        return stored.decode()
+    digest = source_digest(folder)
+    if os.name == "posix" and files and 0 < max(files)[0] < began - _CLOCK_TICK_NS:  # so that any change shows
+        write(key, digest.encode(), "plans")
+    return digest
+
+
+def _sources(folder: str) -> Iterator[str]:
+    for name in sorted(os.listdir(folder)):
+        if name.endswith(".py") and name[0] != ".":  # an editor's lock may be a link to nothing
+            yield f"{folder}{os.sep}{name}"
+        elif name.isidentifier() and name != "__pycache__" and os.path.isdir(inner := f"{folder}{os.sep}{name}"):
+            yield from _sources(inner)
 
 
 def root() -> str:

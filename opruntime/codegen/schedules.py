@@ -4,8 +4,9 @@ Schedules and recipes are plain, hashable data. Their sizes may be symbolic in a
 on the copy that `with_sizes` gives.
 """
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import numpy as np
@@ -103,22 +104,36 @@ class Evenly(RowwiseSchedule):
         return UnitCut(tasks=ceil_divide(rows, block), units=rows, block=block)
 
 
+_WANTED, _SEQUENCE = object(), object()
+
+
 def _field_names(value: Any) -> tuple[str, ...]:
     """A routine holds nothing that a run decides, so it counts as a leaf."""
     names = getattr(value, "__match_args__", ())
     return () if not names or isinstance(value, Routine) else names
 
 
-def parts_of(value: Any, kind: type[T]) -> Iterator[T]:
+def parts_of(value: Any, kind: type[T]) -> list[T]:
     """All that is of this class within nested dataclasses and sequences, such as a schedule's Sizes."""
-    if isinstance(value, kind):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from parts_of(item, kind)
-    else:
-        for name in _field_names(value):
-            yield from parts_of(getattr(value, name), kind)
+    found, waiting = [], [value]
+    while waiting:
+        item = waiting.pop()
+        if (role := _role(type(item), kind)) is _WANTED:
+            found.append(item)
+        elif role is _SEQUENCE:
+            waiting += item
+        elif role:
+            waiting += [getattr(item, name) for name in role]
+    return found[::-1]
+
+
+@functools.cache
+def _role(own: Any, wanted: Any) -> Any:
+    if issubclass(own, wanted):
+        return _WANTED
+    if issubclass(own, tuple | list):
+        return _SEQUENCE
+    return () if issubclass(own, Routine) else getattr(own, "__match_args__", ())
 
 
 def with_sizes(value: Any, numbers: Mapping[Size, int]) -> Any:

@@ -35,9 +35,9 @@ def load(
     """
     try:
         file = None
-        if init is None and shapes is None and isinstance(model, str | os.PathLike):
+        if init is None and shapes is None and isinstance(model, str | os.PathLike | Bytes):
             file = files.mapped_model(model)
-            if (graph := load_cache.recall(Path(model), file)) is not None:
+            if (graph := load_cache.recall(None if isinstance(model, Bytes) else Path(model), file)) is not None:
                 return graph
         from opruntime.formats import recognition
 

@@ -45,9 +45,12 @@ def opened(source: FilePath | Bytes) -> Iterator[BinaryIO]:
         raise Error(f"{label} cannot be read: {error.strerror}") from error
 
 
-def mapped_model(path: FilePath) -> MappedFile:
-    with opened(path) as stream:  # Windows would let nobody replace a model file that is mapped
-        return MappedFile(stream, Path(path), may_map=sys.platform != "win32")
+def mapped_model(source: FilePath | Bytes) -> MappedFile:
+    if isinstance(source, Bytes):
+        with opened(data := bytes(source)):
+            return MappedFile.of_bytes(data)
+    with opened(source) as stream:  # Windows would let nobody replace a model file that is mapped
+        return MappedFile(stream, Path(source), may_map=sys.platform != "win32")
 
 
 def describe(source: FilePath | Bytes) -> str:

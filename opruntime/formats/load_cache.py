@@ -21,10 +21,12 @@ from opruntime.kernels import digests, mapped_files, memory, references
 from opruntime.kernels.mapped_files import MappedFile
 
 _MOST_OWN_BYTES = 1 << 26  # in the arrays that no file holds as they are
+_FEWEST_BYTES = 1 << 16
 
 
-def recall(path: Path, file: MappedFile) -> Graph | None:
-    if cache.KEEPS_PLANS and (entry := cache.read(_key(file), "plans")) is not None:
+def recall(path: Path | None, file: MappedFile) -> Graph | None:
+    """`path` is None for a model that was given as bytes."""
+    if _is_kept(file) and (entry := cache.read(_key(file), "plans")) is not None:
         with contextlib.suppress(Exception):  # loading it afresh says what is wrong, if anything is
             data_digests, listed, pickled = pickle.loads(entry)
             files = [file, *map(DataReader(path).file, data_digests)]
@@ -38,7 +40,7 @@ def recall(path: Path, file: MappedFile) -> Graph | None:
 
 def remember(graph: Graph, file: MappedFile, data_files: Mapping[str, MappedFile]) -> None:
     """`data_files` are by their locations in the model."""
-    if not cache.KEEPS_PLANS or graph.has_custom_operators:  # a program's own functions may change
+    if not _is_kept(file) or graph.has_custom_operators:  # a program's own functions may change
         return
     files = [file, *data_files.values()]
     graph.identified_by(_digest(files))
@@ -49,6 +51,11 @@ def remember(graph: Graph, file: MappedFile, data_files: Mapping[str, MappedFile
         pickled = references.dumps(graph, lambda array: numbers[id(array)] if id(array) in numbers else refer(array))
         data_digests = {location: digests.of_file(each) for location, each in data_files.items()}
         cache.write(_key(file), pickle.dumps((data_digests, listed, pickled)), "plans")
+
+
+def _is_kept(file: MappedFile) -> bool:
+    """A program that passes a few bytes has made them with onnx, most likely, and may make thousands more."""
+    return cache.KEEPS_PLANS and (bool(file.path.name) or file.signature.size >= _FEWEST_BYTES)
 
 
 @collector.paused()

@@ -2,11 +2,13 @@
 
 A small file is read. A large one is mapped, so that its pages cost no time until they are used and can be given back.
 Replacing or deleting a mapped file does no harm, but writing into it would change the arrays. Under a lease, its bytes
-move to memory before the writer gets in. Without one, `check` says that the file was overwritten.
+move to memory before the writer gets in. Without one, a private clone is mapped, or else the file is read after all.
+Only a file that this process could not write is mapped unprotected, and `check` says if it was overwritten.
 """
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import ctypes
 import mmap
@@ -21,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.kernels import memory
+from opruntime.kernels import memory, system
 
 SMALLEST_MAPPED = 1 << 24
 _MAP_FIXED = 0x10
@@ -46,28 +48,31 @@ class Signature(NamedTuple):
 class MappedFile:
     """It is the base of every view of its bytes, and lives as long as they do. The stream may be closed at once."""
 
+    digest: str | None = None
+    """Set by `digests.of_file`."""
+    _mapping: mmap.mmap | None = None
+    _descriptor: int | None = None  # of a file that is mapped unprotected
+    _lease: Any = None
+
     def __init__(self, stream: BinaryIO, path: Path, may_map: bool = True) -> None:
         self.path, self.signature = path.absolute(), Signature.of(os.fstat(stream.fileno()))
         self.opened_ns = time.time_ns()
-        self.digest: str | None = None
-        """Set by `digests.of_file`."""
-        self._mapping: mmap.mmap | None = None
-        self._descriptor: int | None = None  # held for as long as the bytes are the file's own pages
-        self._lease: Any = None
         if may_map and self.signature.size >= SMALLEST_MAPPED and _has_descriptors_to_spare():
             with contextlib.suppress(OSError, ValueError):  # some file systems cannot map
-                self._mapping = mmap.mmap(stream.fileno(), self.signature.size, access=mmap.ACCESS_READ)
+                self._map(stream.fileno())
         if self._mapping is None:
-            self._memory = memory.permanent(self.signature.size, huge_pages=False)
+            self._hold(memory.permanent(self.signature.size, huge_pages=False))
             stream.seek(0)
             stream.readinto(self._memory)  # type: ignore[attr-defined]
-        else:
-            self._memory = np.frombuffer(self._mapping, np.uint8)
-        self.address: int = self._memory.ctypes.data
-        self.__array_interface__ = {**self._memory.__array_interface__, "data": (self.address, True)}
-        if self._mapping is not None:
-            self._guard(stream.fileno())
         self._compare(stream.fileno())
+
+    @classmethod
+    def of_bytes(cls, data: builtins.bytes) -> MappedFile:
+        """A file that the program has read itself. Bytes never change, so they need no copying."""
+        file = cls.__new__(cls)
+        file.path, file.signature, file.opened_ns = Path(), Signature(0, 0, len(data), 0, 0), 0
+        file._hold(np.frombuffer(data, np.uint8))
+        return file
 
     @property
     def bytes(self) -> np.ndarray:
@@ -75,7 +80,7 @@ class MappedFile:
 
     @property
     def is_mapped(self) -> bool:
-        """Whether the pages are the file's, so that `evict` frees memory."""
+        """Whether the pages are the file's own, so that a writer could change them."""
         return self._descriptor is not None or (self._lease is not None and not self._lease.was_answered)
 
     def check(self) -> None:
@@ -85,15 +90,28 @@ class MappedFile:
         elif self._lease is not None and not self._lease.protects():
             self._compare(self._lease.descriptor)
 
-    def _guard(self, descriptor: int) -> None:
-        _mapped.add(self)
+    def _hold(self, held: np.ndarray) -> None:
+        self._memory, self.address = held, held.ctypes.data
+        self.__array_interface__ = {**held.__array_interface__, "data": (self.address, True)}
+
+    def _map(self, descriptor: int) -> None:
+        """If that is safe."""
+        mapping = mmap.mmap(descriptor, self.signature.size, access=mmap.ACCESS_READ)
+        self._hold(np.frombuffer(mapping, np.uint8))
         if sys.platform == "linux":
             from opruntime.kernels import leases
 
             self._lease = leases.take(descriptor, self._move_to_memory)
-        if self._lease is None:
+        # Windows lets nobody truncate a mapped file, which is how programs overwrite one.
+        if self._lease is None and (sys.platform == "win32" or not os.access(self.path, os.W_OK)):
             self._descriptor = os.dup(descriptor)
             weakref.finalize(self, os.close, self._descriptor).atexit = False
+        elif self._lease is None:
+            with system.clone(descriptor, os.path.dirname(os.path.realpath(self.path))) as clone:
+                mapping = mmap.mmap(clone.fileno(), self.signature.size, access=mmap.ACCESS_READ)
+            self._hold(np.frombuffer(mapping, np.uint8))
+        self._mapping = mapping
+        _mapped.add(self)
 
     def _compare(self, descriptor: int) -> None:
         now = Signature.of(os.fstat(descriptor))
@@ -142,10 +160,10 @@ def mapped_under(arrays: Iterable[np.ndarray]) -> list[MappedFile]:
     return list({file: None for file, _ in places if file.is_mapped})
 
 
-def check(array: np.ndarray) -> None:
-    """`MappedFile.check`, if the array is a view of one."""
-    if (place := locate(array)) is not None:
-        place[0].check()
+def check(*arrays: np.ndarray) -> None:
+    """`MappedFile.check`, for those that the arrays are views of."""
+    for file in mapped_under(arrays):
+        file.check()
 
 
 def evict(array: np.ndarray) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 import time
@@ -159,6 +158,8 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """Write a trace with one event for each run, and give its path. `opruntime profile` times the operators."""
+        import json
+
         runs, self._timed_runs = self._timed_runs, None
         if runs is None:
             return ""

@@ -1,17 +1,19 @@
 """A loaded graph keeps its weights, whatever happens to its files."""
 
+import contextlib
 import gc
 import os
 import pickle
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import onnx
 import pytest
 
 import opruntime
-from opruntime.kernels import mapped_files
+from opruntime.kernels import mapped_files, system
 from tests.formats.models import run
 
 WEIGHT = np.arange(50_000, dtype=np.float32)
@@ -86,15 +88,45 @@ def test_a_forked_child_outlives_the_file_too(tmp_path):
 
 
 @not_on_windows
-def test_without_a_lease_an_overwritten_file_is_an_error(tmp_path):
+@pytest.mark.parametrize("can_clone", [False, True])
+def test_without_a_lease_a_graph_outlives_its_file_too(tmp_path, monkeypatch, can_clone):
+    @contextlib.contextmanager
+    def clone(descriptor, folder):
+        with tempfile.TemporaryFile() as copy:
+            os.write(copy.fileno(), os.pread(descriptor, 1 << 20, 0))
+            yield copy
+
+    if can_clone:
+        monkeypatch.setattr(system, "clone", clone)
     with saved(tmp_path / "m.onnx").open("r+b") as writer:  # no lease is given while the file is open for writing
+        graph = opruntime.load(tmp_path / "m.onnx")
+        writer.truncate(10)
+    mapped_files.evict(graph.weights["w"])
+    assert_whole(pickle.loads(pickle.dumps(graph)))
+    assert_whole(graph)
+    assert os.listdir(tmp_path) == ["m.onnx"]
+
+
+@not_on_windows
+def test_a_file_that_only_others_can_write_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    with saved(tmp_path / "m.onnx").open("r+b") as writer:
         graph = opruntime.load(tmp_path / "m.onnx")
         (tmp_path / "m.onnx").rename(tmp_path / "moved.onnx")
         assert_whole(graph)
         writer.truncate(10)
-    for use in (lambda: run(graph), lambda: opruntime.to_onnx(graph)):
+    for use in (run, opruntime.to_onnx):
         with pytest.raises(opruntime.Error, match=r"m\.onnx' was overwritten"):
-            use()
+            use(graph)
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray])
+def test_bytes_are_copied_only_if_they_could_change(tmp_path, kind):
+    data = kind(saved(tmp_path / "m.onnx").read_bytes())
+    graph = opruntime.load(data)
+    assert np.shares_memory(graph.weights["w"], np.frombuffer(data, np.uint8)) == (kind is bytes)
+    del data
+    assert_whole(graph)
 
 
 def test_a_small_file_is_read(tmp_path, monkeypatch):

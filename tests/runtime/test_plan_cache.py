@@ -88,6 +88,27 @@ def test_a_graph_from_the_cache_is_the_same_graph(planned, tmp_path):
     assert not hasattr(second, "no_such_thing")
 
 
+def test_a_model_given_as_bytes_is_cached_too(planned):
+    for seed in (0, 1):
+        graph, expected = net(seed)
+        for _ in range(2):
+            check(loaded := opruntime.load(opruntime.to_onnx(graph).SerializeToString()), expected)
+        assert "nodes" not in vars(loaded)
+
+
+def test_a_changed_source_file_is_another_version(planned, tmp_path, monkeypatch):
+    (package := tmp_path / "package").mkdir()
+    monkeypatch.setattr(cache, "__file__", str(package / "cache.py"))
+    monkeypatch.setattr(cache, "_CLOCK_TICK_NS", 0)
+    versions = []
+    for text in ("a = 1", "a = 2", "a = 1"):
+        (package / "cache.py").write_text(text)
+        os.utime(package / "cache.py", (0, 0))
+        time.sleep(0.02)
+        versions += [cache.version.__wrapped__(), cache.version.__wrapped__()]
+    assert [versions.index(version) for version in versions] == [0, 0, 2, 2, 0, 0]
+
+
 def test_another_version_or_processor_plans_again(planned, monkeypatch):
     host = machine.current()
     for module, name, other in (

@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import numpy as np
 import onnx
 from google.protobuf import json_format, message, text_format
 
@@ -12,7 +11,6 @@ from opruntime.formats import files
 from opruntime.formats.onnx import wire
 from opruntime.formats.onnx.structure import text
 from opruntime.formats.onnx.tensors import TensorReader
-from opruntime.kernels import memory
 from opruntime.kernels.mapped_files import MappedFile
 
 BINARY = "protobuf"
@@ -28,7 +26,7 @@ def format_of(path: Path) -> str:
 def read_model(
     source: files.FilePath | files.Bytes | onnx.ModelProto, file: MappedFile | None = None
 ) -> tuple[onnx.ModelProto, TensorReader]:
-    """`file` is the path's, if it is open already."""
+    """`file` is the source's, if it is open already."""
     if isinstance(source, onnx.ModelProto):
         model, tensors, label = source, TensorReader(), "the given ModelProto"
     elif isinstance(source, str | os.PathLike | files.Bytes):
@@ -46,10 +44,8 @@ def read_model(
 
 
 def _parse(source: files.FilePath | files.Bytes, file: MappedFile | None) -> tuple[onnx.ModelProto, TensorReader]:
-    if isinstance(source, files.Bytes):
-        with files.opened(source) as stream:
-            return _parse_bytes(stream.read())
-    path, file_format, file = Path(source), format_of(Path(source)), file or files.mapped_model(source)
+    path, file = None if isinstance(source, files.Bytes) else Path(source), file or files.mapped_model(source)
+    file_format = format_of(file.path)
     if file_format == BINARY:
         remainder, lifted = wire.split_model(file.bytes)
         return onnx.ModelProto.FromString(remainder), TensorReader(path, lifted, file)
@@ -57,12 +53,3 @@ def _parse(source: files.FilePath | files.Bytes, file: MappedFile | None) -> tup
     if file_format == "onnxtxt":  # onnx's own entry for this format warns that it is experimental
         return onnx.parser.parse_model(source_text), tensors
     return onnx.load_model_from_string(source_text, file_format), tensors
-
-
-def _parse_bytes(data: bytes) -> tuple[onnx.ModelProto, TensorReader]:
-    """Each large tensor gets memory of its own, which can be freed without the others."""
-    remainder, lifted = wire.split_model(np.frombuffer(data, np.uint8))
-    for key, view in lifted.items():
-        lifted[key] = memory.permanent(view.size, huge_pages=False)
-        lifted[key][:] = view
-    return onnx.ModelProto.FromString(remainder), TensorReader(None, lifted)

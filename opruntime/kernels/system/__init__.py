@@ -7,6 +7,7 @@ the efficiency cores are left alone.
 import contextlib
 import math
 import sys
+from typing import Any
 
 if sys.platform == "win32":
     from opruntime.kernels.system import windows as _here
@@ -18,7 +19,8 @@ else:
 usable_cpus, cache_bytes, arm_features = _here.usable_cpus, _here.cache_bytes, _here.arm_features
 processor_identity, yielder = _here.processor_identity, _here.yielder
 
-# Only one system needs each of these.
+# Not every system needs these.
+clone: Any = getattr(_here, "clone", None)
 spare_address_space = getattr(_here, "spare_address_space", lambda: math.inf)
 blas_on_this_thread = getattr(_here, "blas_on_this_thread", contextlib.nullcontext)
 give_back_pages = getattr(_here, "give_back_pages", lambda library: None)

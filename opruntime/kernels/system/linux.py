@@ -1,5 +1,6 @@
 """Linux's answers, from /proc and /sys. A file that is not there, as on another Unix, gives no answer."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -10,7 +11,7 @@ import posixpath
 import re
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -20,6 +21,7 @@ _QUOTA_FILES = {"cgroup2": ["cpu.max"], "cgroup": ["cpu.cfs_quota_us", "cpu.cfs_
 _PERFORMANCE_SHARE = 0.6  # of the greatest capacity. Of three kinds of core, the middle one is above it
 _HWCAP, _HWCAP2 = 16, 26
 _ARM_BITS = {"dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13)}
+_FICLONE = 0x40049409
 _IDENTIFYING = ("vendor_id", "cpu family", "model", "stepping", "flags", "Features", "CPU ")
 
 
@@ -64,6 +66,16 @@ def spare_address_space() -> float:
     if limit == resource.RLIM_INFINITY:
         return math.inf
     return limit - int(_read("/proc/self/statm").partition(" ")[0] or 0) * resource.getpagesize()
+
+
+@contextlib.contextmanager
+def clone(descriptor: int, folder: str) -> Iterator[BinaryIO]:
+    """A nameless file that shares this one's blocks, or an OSError. Btrfs and XFS can make one."""
+    import fcntl
+
+    with open(os.open(folder, getattr(os, "O_TMPFILE", 0) | os.O_RDWR, 0o600), "rb") as file:
+        fcntl.ioctl(file, _FICLONE, descriptor)
+        yield file
 
 
 def give_back_pages(library: str) -> None:

@@ -5,10 +5,11 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 _ARM_NAMES = {"dotprod": "hw.optional.arm.FEAT_DotProd", "i8mm": "hw.optional.arm.FEAT_I8MM"}
 _SINGLE_THREADED = 1
+_WORKING_FOLDER = -2  # AT_FDCWD
 
 
 def usable_cpus() -> int:
@@ -43,6 +44,19 @@ def blas_on_this_thread() -> Iterator[None]:
             undo.callback(library.BLASSetThreading, library.BLASGetThreading())
             library.BLASSetThreading(_SINGLE_THREADED)
         yield
+
+
+@contextlib.contextmanager
+def clone(descriptor: int, folder: str) -> Iterator[BinaryIO]:
+    """A nameless file that shares this one's blocks, or an OSError. APFS can make one within a volume."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as private:  # not in the model's folder, where it would have a name at first
+        path, libc = os.path.join(private, "clone"), ctypes.CDLL(None, use_errno=True)
+        if libc.fclonefileat(descriptor, _WORKING_FOLDER, os.fsencode(path), 0):
+            raise OSError(ctypes.get_errno(), "the file cannot be cloned")
+        with open(path, "rb") as file:
+            yield file
 
 
 @functools.cache

@@ -89,15 +89,26 @@ def _make(plan: Plan, arrays: dict[int, np.ndarray], wanted: Sequence[int], set_
             needed.update(operands)
             last_reader |= {n: index for n in operands if n not in last_reader}
             last_reader[~index] = index
+    spare: list[np.ndarray] = []  # what one launch handed to the next, to be used again: new pages are slow to get
     for index, launch in enumerate(plan.setup):
         if ~index in last_reader:
             operands = _constants_of(launch)
-            made |= {n: memory.permanent(constants[n].nbytes, huge_pages=False) for n in operands if n not in made}
+            made |= {n: _take(spare, constants[n].nbytes) for n in operands if n not in made}
             set_up(launch.call, [made[n] for n in operands])
             for n in operands:
                 if last_reader[n] == index and n not in wanted:
-                    mapped_files.evict(made.pop(n))
+                    (mapped_files.evict if n in arrays else spare.append)(made.pop(n))
     return made
+
+
+def _take(spare: list[np.ndarray], size: int) -> np.ndarray:
+    """The smallest spare block that is large enough, or else a new one in place of them all."""
+    spare.sort(key=len)
+    for position, block in enumerate(spare):
+        if len(block) >= size:
+            return spare.pop(position)
+    spare.clear()
+    return memory.permanent(size, huge_pages=False)
 
 
 def _copy(array: np.ndarray, place: np.ndarray) -> np.ndarray:
