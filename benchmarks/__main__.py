@@ -30,7 +30,7 @@ command.main(
     derivatives.BENCHMARK,
     mixed_lengths.BENCHMARK,
     scaling.BENCHMARK,
-    startup.BENCHMARK,
+    *startup.BENCHMARKS,
     memory.BENCHMARK,
     default_json=Path("build/benchmarks.json"),
 )

@@ -28,7 +28,7 @@ def compare_processes(
     ours, theirs = [], []
     with tempfile.TemporaryDirectory() as caches:
         try:
-            _check(model, checked)
+            check_agreement(model, checked)
             if warm:
                 _run(probe, OURS, model, caches)
             for _ in range(rounds):
@@ -41,7 +41,7 @@ def compare_processes(
     return row
 
 
-def _check(model: str, inputs: Sequence[Feeds]) -> None:
+def check_agreement(model: str, inputs: Sequence[Feeds]) -> None:
     if not inputs:
         return
     workload = MODELS[model]
@@ -52,8 +52,13 @@ def _check(model: str, inputs: Sequence[Feeds]) -> None:
 
 
 def _run(probe: str, runtime: str, name: str, kernel_cache: str) -> float:
+    return run_child("probe", [probe, runtime, name], kernel_cache)[0]
+
+
+def run_child(module: str, arguments: Sequence[str], kernel_cache: str) -> list[float]:
+    """The numbers on the last line that one of this package's modules prints."""
     child = subprocess.run(
-        [sys.executable, "-m", "benchmarks.probe", probe, runtime, name],
+        [sys.executable, "-m", f"benchmarks.{module}", *arguments],
         env=os.environ | {"OPRUNTIME_CACHE_DIR": kernel_cache, "BENCHMARK_START_TIME": repr(time.time())},
         cwd=Path(__file__).parent.parent,
         capture_output=True,
@@ -61,4 +66,4 @@ def _run(probe: str, runtime: str, name: str, kernel_cache: str) -> float:
     )
     if child.returncode:
         raise ChildProcessError(f"exit status {child.returncode}: {child.stderr.strip()[-250:]}")
-    return float(child.stdout.splitlines()[-1])
+    return list(map(float, child.stdout.splitlines()[-1].split()))

@@ -1,13 +1,12 @@
 """The child's side of `fresh_process`: take one measurement and print it. It imports as little as it can."""
 
-import os
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks import runtimes
+from benchmarks.first_result import peak_megabytes
 from benchmarks.models import MODELS, sentences
 from benchmarks.results import OURS
 
@@ -15,24 +14,6 @@ from benchmarks.results import OURS
 def load(runtime: str, name: str) -> runtimes.Model:
     path = MODELS[name].path()
     return runtimes.ours(path) if runtime == OURS else runtimes.onnx_runtime(path)
-
-
-def peak_megabytes() -> float:
-    # Not getrusage: its peak survives exec, so a child would report its parent's.
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) * 1024 / 1e6
-
-
-def first_result(runtime: str, name: str) -> float:
-    load(runtime, name)(MODELS[name].feeds())
-    return 1e3 * (time.time() - float(os.environ["BENCHMARK_START_TIME"]))
-
-
-def inference_memory(runtime: str, name: str) -> float:
-    model, feeds = load(runtime, name), MODELS[name].feeds()
-    for _ in range(3):
-        model(feeds)
-    return peak_megabytes()
 
 
 def training_memory(runtime: str, name: str) -> float:
@@ -76,10 +57,7 @@ def mixed_lengths(runtime: str, name: str) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-PROBES = {
-    probe.__name__: probe
-    for probe in (first_result, inference_memory, training_memory, decoder_memory, lora_memory, mixed_lengths)
-}
+PROBES = {probe.__name__: probe for probe in (training_memory, decoder_memory, lora_memory, mixed_lengths)}
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ F16, BF16 = HALVES
 _PAGE = 4096  # the smallest that any system protects
 
 
+@functools.cache
 def type_text(dtype: np.dtype, lanes: int = 0) -> str:
     scalar = "i1" if dtype == BOOL else {F16: "half", F32: "float", F64: "double"}.get(dtype, f"i{dtype.itemsize * 8}")
     return f"<{lanes} x {scalar}>" if lanes else scalar

@@ -10,7 +10,7 @@ from typing import Any
 from opruntime.codegen import executable_memory
 from opruntime.codegen.machine import Machine
 from opruntime.errors import Error
-from opruntime.kernels import system
+from opruntime.kernels import pool, system
 
 try:
     from llvmlite import binding
@@ -111,4 +111,4 @@ def _engine() -> Any:
     return engine
 
 
-give_back_pages()  # loading has touched much that compiling will not
+pool.submit(give_back_pages, 1)  # loading has touched much that compiling will not

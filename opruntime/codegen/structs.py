@@ -5,8 +5,23 @@ defines dozens. These share one set of methods.
 """
 
 import dataclasses
+import functools
+import inspect
 from collections.abc import Iterable
-from typing import Any, ClassVar, dataclass_transform
+from typing import Any, ClassVar, dataclass_transform, get_origin
+
+
+class _Fields:
+    """What `dataclasses.replace` and the like look for, made for the few classes that they are used on."""
+
+    def __get__(self, instance: object, owner: Any) -> dict[str, Any]:
+        return _fields(owner)
+
+
+@functools.cache
+def _fields(kind: Any) -> dict[str, Any]:
+    twin = type(kind.__name__, (), {"__annotations__": kind._names, "__doc__": kind.__name__, **kind._defaults})
+    return dataclasses.dataclass(twin, init=False, repr=False, eq=False).__dataclass_fields__  # type: ignore[call-overload]
 
 
 @dataclass_transform(frozen_default=True)
@@ -14,18 +29,24 @@ class Struct:
     """A subclass is a frozen dataclass, with no decorator."""
 
     __slots__ = ("__dict__", "_hash")
+    __dataclass_fields__: ClassVar[Any] = _Fields()
     _names: ClassVar[dict[str, None]] = {}
     _defaults: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls.__doc__ = cls.__doc__ or cls.__name__  # or else `dataclass` works out a signature for it
-        fields = dataclasses.fields(dataclasses.dataclass(cls, init=False, repr=False, eq=False))  # type: ignore[call-overload]
-        cls._names = {field.name: None for field in fields}
-        cls._defaults = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
+        own = [name for name, type_ in inspect.get_annotations(cls).items() if not _is_class_variable(type_)]
+        bases = [base for base in reversed(cls.__bases__) if issubclass(base, Struct)]
+        cls._names = dict.fromkeys([*(name for base in bases for name in base._names), *own])
+        cls._defaults = {name: value for base in bases for name, value in base._defaults.items()}
+        cls._defaults |= {name: getattr(cls, name) for name in own if hasattr(cls, name)}
+        cls.__match_args__ = tuple(cls._names)  # type: ignore[attr-defined,misc]
 
     def __init__(self, *values: Any, **named: Any) -> None:
         own = self.__dict__
+        if len(values) == len(self._names) and not named:
+            own.update(zip(self._names, values))
+            return
         own.update(self._defaults, **named)
         own.update(zip(self._names, values))
         if own.keys() != self._names.keys() or len(values) + len(named) > len(own):
@@ -50,6 +71,10 @@ class Struct:
 
     def __repr__(self) -> str:
         return f"{type(self).__qualname__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self._names)})"
+
+
+def _is_class_variable(annotation: Any) -> bool:
+    return annotation.startswith("ClassVar") if isinstance(annotation, str) else get_origin(annotation) is ClassVar
 
 
 def pick(value: Any, path: Iterable[str | int]) -> Any:

@@ -14,6 +14,7 @@ from opruntime.ir.assumptions import Assumptions
 from opruntime.ir.dims import Dim
 from opruntime.ir.registry import built_in
 from opruntime.ir.types import BOOL, FLOAT32, FLOAT64, HALVES
+from opruntime.ops.index import MODULES
 
 FLOATS: frozenset[np.dtype] = frozenset({FLOAT32, FLOAT64})
 NUMBERS: frozenset[np.dtype] = FLOATS | {np.dtype(name) for name in ("int8", "uint8", "int16", "int32", "int64")}
@@ -48,7 +49,8 @@ class Rule:
         return [value for value in values if value is not None]
 
 
-_rules: dict[Operator, Rule] = {}
+_rules: dict[str, Rule] = {}
+"""By the operators' names, so that only those which a model has are imported."""
 
 
 def lowers(
@@ -64,24 +66,24 @@ def lowers(
 
     def register(function: F) -> F:
         for operator in operators:
-            record = built_in(operator) if isinstance(operator, str) else operator
-            if record is None:
+            name = operator if isinstance(operator, str) else operator.name
+            if isinstance(operator, str) and name not in MODULES and built_in(name) is None:
                 raise Error(f"there is no operator {operator!r} to lower")
-            if record in _rules:
-                raise Error(f"operator {record.name!r} already has a lowering rule")
-            _rules[record] = Rule(function, dtypes, data_inputs, refuses, kind, expands, takes_empty)
+            if name in _rules:
+                raise Error(f"operator {name!r} already has a lowering rule")
+            _rules[name] = Rule(function, dtypes, data_inputs, refuses, kind, expands, takes_empty)
         return function
 
     return register
 
 
 def rule_for(node: Node) -> Rule | None:
-    return _rules.get(node.op)
+    return None if node.op.custom else _rules.get(node.op.name)
 
 
 def rule_of(node: Node) -> Rule:
     """The rule of a node that `why_not_generated` has let through."""
-    return _rules[node.op]
+    return _rules[node.op.name]
 
 
 def why_not_generated(node: Node, assumptions: Assumptions) -> str | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from opruntime.autodiff.sweep import backpropagate
 from opruntime.errors import Error
 from opruntime.ir import Builder, Value
 from opruntime.ir.graph import needed_nodes
@@ -14,6 +13,8 @@ def build_gradient(
     b: Builder, y: Value, xs: Sequence[Value], zs: Sequence[Value], inputs: Sequence[Value]
 ) -> tuple[Value, ...]:
     """dy/dx for each of `xs`, where `inputs` take the places of `xs` and `zs` in the computation of y."""
+    from opruntime.autodiff.sweep import backpropagate  # few files have this operator
+
     replaced = [b.adopt(value) for value in (*xs, *zs)]
     if len(inputs) != len(replaced):
         raise Error(f"xs and zs name {len(replaced)} values, but it has {len(inputs)} inputs")
