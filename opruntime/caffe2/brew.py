@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from opruntime.caffe2 import core
+from opruntime.caffe2 import _control, core
 from opruntime.caffe2._errors import NetError, NetValueError
 from opruntime.caffe2.core import BlobReference
 from opruntime.caffe2.model_helper import ModelHelper
@@ -265,6 +265,33 @@ def _concat(model: ModelHelper, blobs_in: Sequence[str], blob_out: str, **kwargs
 
 
 concat, depth_concat = (_named(name, _concat) for name in ("concat", "depth_concat"))
+
+
+# Control flow
+
+
+@_helper
+def cond(
+    model: ModelHelper,
+    cond_blob: str,
+    external_blobs: Sequence[str],
+    then_model: ModelHelper,
+    else_model: ModelHelper | None = None,
+) -> None:
+    condition, *external = map(core.ScopedBlobReference, [cond_blob, *external_blobs])
+    _control.add_if(model.net, condition, external, then_model.Proto(), else_model and else_model.Proto())
+
+
+@_helper
+def loop(
+    model: ModelHelper,
+    cond_blob: str,
+    external_blobs: Sequence[str],
+    loop_model: ModelHelper,
+    cond_model: ModelHelper | None = None,
+) -> None:
+    condition, *external = map(core.ScopedBlobReference, [cond_blob, *external_blobs])
+    _control.add_while(model.net, condition, external, loop_model.Proto(), cond_model and cond_model.Proto())
 
 
 # Training

@@ -7,12 +7,15 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from opruntime.caffe2 import _host
 from opruntime.caffe2._backward import backward_pass
 from opruntime.caffe2._errors import NetError, as_runtime_errors
 from opruntime.errors import Error
 from opruntime.formats.caffe2 import messages, operators
 from opruntime.formats.caffe2.arguments import make_argument
+from opruntime.formats.caffe2.operators.fillers import filler_for
 from opruntime.formats.caffe2.reading import read_net
 from opruntime.ir.builder import UnknownOperatorError
 
@@ -25,8 +28,10 @@ __all__ = [
     "GlobalInit",
     "NameScope",
     "Net",
+    "Plan",
     "ScopedBlobReference",
     "ScopedName",
+    "to_execution_step",
 ]
 
 DataType = messages.TensorProto.DataType
@@ -203,6 +208,14 @@ class Net:
         )
         return self
 
+    @as_runtime_errors()
+    def Const(self, array: Any, blob_out: str | None = None, dtype: Any = None) -> BlobReference:
+        """A blob filled with this data. Python's floats are float32, and its ints int32."""
+        if dtype is None and not isinstance(array, np.ndarray):
+            dtype = {"f": np.float32, "i": np.int32, "U": object}.get(np.asarray(array).dtype.kind)
+        type_, arguments = filler_for(np.asarray(array, dtype))
+        return self._add_operator(type_, [], blob_out, **arguments)
+
     def Python(
         self,
         f: Callable[..., Any],
@@ -281,3 +294,17 @@ class Net:
     def _references(self, blobs: Iterable[str]) -> Any:
         references = tuple(BlobReference(blob, self) for blob in blobs)
         return references[0] if len(references) == 1 else references
+
+
+def to_execution_step(nets: Any) -> list[Net]:
+    """A step is the nets that it runs, once each: those of a NetBuilder, a list, or one net."""
+    return [nets] if isinstance(nets, Net) else list(nets if isinstance(nets, Iterable) else nets.get())
+
+
+class Plan:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.nets: list[Net] = []
+
+    def AddStep(self, step: Any) -> None:
+        self.nets += to_execution_step(step)

@@ -1,6 +1,7 @@
 """Holding blobs and running nets, as `caffe2.python.workspace` does."""
 
 import os
+import types
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.caffe2 import _blobs, _running, core
+from opruntime.caffe2 import _blobs, _host, _running, core
 from opruntime.caffe2._errors import as_runtime_errors
 from opruntime.caffe2.core import GlobalInit
 from opruntime.errors import Error, did_you_mean
@@ -21,6 +22,7 @@ from opruntime.ir import TensorType
 
 __all__ = [
     "Blobs",
+    "C",
     "CreateNet",
     "CurrentWorkspace",
     "FeedBlob",
@@ -35,6 +37,7 @@ __all__ = [
     "RunNetOnce",
     "RunOperatorOnce",
     "RunOperatorsOnce",
+    "RunPlan",
     "SwitchWorkspace",
     "blobs",
     "has_gpu_support",
@@ -164,6 +167,25 @@ def RunNet(name: Any, num_iter: int = 1) -> bool:
     for _ in range(num_iter):
         workspace.nets[name].run(workspace.blobs)
     return True
+
+
+def RunPlan(plan: core.Plan) -> bool:
+    return all(map(RunNetOnce, plan.nets))
+
+
+class _OwnWorkspace(_host.WorkspaceView):
+    """A workspace apart from the named ones."""
+
+    def __init__(self) -> None:
+        super().__init__(_blobs.Blobs())
+
+    @as_runtime_errors()
+    def run(self, plan_or_net: Any) -> None:
+        for net in plan_or_net.nets if isinstance(plan_or_net, core.Plan) else [plan_or_net]:
+            _running.Runner(core.net_def(net), runs_once=True).run(self._blobs)
+
+
+C = types.SimpleNamespace(Workspace=_OwnWorkspace)
 
 
 class Predictor:

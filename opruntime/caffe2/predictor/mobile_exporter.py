@@ -10,11 +10,9 @@ from opruntime.caffe2._errors import as_runtime_errors
 from opruntime.errors import Error
 from opruntime.formats.caffe2.interface import needed_blobs, unread_results
 from opruntime.formats.caffe2.messages import NetDef
-from opruntime.formats.caffe2.operators.fillers import GIVEN_DTYPES
+from opruntime.formats.caffe2.operators.fillers import filler_for
 
 __all__ = ["Export"]
-
-_FILLERS = {np.dtype(dtype): type_ for type_, dtype in GIVEN_DTYPES.items()}
 
 
 @as_runtime_errors()
@@ -39,7 +37,5 @@ def Export(workspace: Any, net: Any, params: Iterable[str]) -> tuple[Any, Any]:
 
 
 def _fill(blob: str, array: np.ndarray) -> Any:
-    if array.dtype not in _FILLERS:
-        raise Error(f"the blob {blob!r} is {array.dtype}, which no filler of Caffe2's holds")
-    values = array.tobytes() if array.dtype == np.uint8 else array.ravel()
-    return core.CreateOperator(_FILLERS[array.dtype], [], core.BlobReference(blob), shape=array.shape, values=values)
+    type_, arguments = filler_for(array)
+    return core.CreateOperator(type_, [], core.BlobReference(blob), **arguments)

@@ -67,6 +67,9 @@ class Arguments:
         value = self._read(name, default, ("ints", None), "a list of integers")
         return None if value is None else list(value)
 
+    def net(self, name: str) -> Any:
+        return self._read(name, REQUIRED, ("n",), "a net")
+
     def array(self, name: str, dtype: np.dtype) -> np.ndarray:
         """A list as a vector of this dtype. For uint8, a string stands for its bytes."""
         if dtype.hasobject:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opruntime.formats.caffe2.arguments import Arguments
-from opruntime.ir import Builder
+from opruntime.ir import Builder, Value
 
 MANY = 1 << 30
 
@@ -19,6 +19,8 @@ class Call:
     type: str
     args: Arguments
     output_count: int
+    translate: Callable[..., list[Value]]
+    """(builder, operators, blobs, wanted) -> the wanted blobs after a subnet's operators."""
     seed: int | None = None
     """For a filler's draws, where the net asks for repeatable ones."""
 

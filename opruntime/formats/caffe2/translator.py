@@ -2,13 +2,14 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from opruntime.errors import Error
 from opruntime.formats.caffe2 import operators, table
 from opruntime.formats.caffe2.arguments import Arguments
 from opruntime.formats.caffe2.derivatives import as_outputs
+from opruntime.formats.caffe2.messages import NetDef
 from opruntime.ir import Builder, Value
 from opruntime.ir.builder import KERNEL_FAULTS
 from opruntime.ir.shapes import printable
@@ -46,10 +47,12 @@ class Translator:
     A blob's last version keeps its plain name unless an input or weight has that; the others are `<blob>_v<n>`.
     """
 
-    def __init__(self, net: Any, start: int = 0) -> None:
-        """`start` is the position of the first operator, where the net is a part of another."""
-        self._start = start
-        self.b = Builder(net.name if isinstance(net.name, str) and net.name else "net")
+    def __init__(self, net: Any, start: int = 0, into: Builder | None = None) -> None:
+        """`start` is the position of the first operator, where the net is a part of another. A subnet goes `into`
+        its caller's Builder, and names no values.
+        """
+        self._start, self._is_subnet = start, into is not None
+        self.b = into or Builder(net.name if isinstance(net.name, str) and net.name else "net")
         self.blobs: dict[str, Value] = {}
         """Each blob's newest version."""
         self._net = net
@@ -67,13 +70,14 @@ class Translator:
             translation = checked_translation(op)
             b.node_name = op.name if isinstance(op.name, str) and op.name else next(iter(op.output), "")
             b.makes_gradient = op.is_gradient_op
-            call = table.Call(b, op.type, Arguments(op.arg), len(op.output), self._seed(position))
+            call = table.Call(b, op.type, Arguments(op.arg), len(op.output), _translate_subnet, self._seed(position))
             outputs = as_outputs(translation.build(call, *self.values(op.input)))
             if len(outputs) < len(op.output):
                 raise Error(f"with these arguments it has {len(outputs)} outputs, not {len(op.output)}")
             for blob, value in zip(op.output, outputs):
                 # A graph forgets a constant that no node reads, and every blob must stay fetchable.
-                self.blobs[blob] = b.rename(b.Identity(value) if value.is_constant else value, self._next_name(blob))
+                value = b.Identity(value) if value.is_constant else value
+                self.blobs[blob] = value if self._is_subnet else b.rename(value, self._next_name(blob))
 
     def values(self, blobs: Sequence[str]) -> list[Value]:
         for blob in blobs:
@@ -92,3 +96,11 @@ class Translator:
             if option.HasField("random_seed"):
                 return (option.random_seed * 1009 + self._start + position) % 2**24  # ONNX keeps a seed as a float32
         return None
+
+
+def _translate_subnet(b: Builder, ops: Sequence[Any], blobs: Mapping[str, Value], wanted: Sequence[str]) -> list[Value]:
+    translator, marks = Translator(NetDef(op=ops), into=b), (b.node_name, b.makes_gradient)
+    translator.blobs.update((blob, b.adopt(value)) for blob, value in blobs.items())
+    translator.translate()
+    b.node_name, b.makes_gradient = marks
+    return translator.values(wanted)

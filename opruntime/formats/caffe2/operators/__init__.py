@@ -6,6 +6,7 @@ from opruntime.errors import Error, did_you_mean
 from opruntime.formats.caffe2 import table
 from opruntime.formats.caffe2.operators import (  # noqa: F401
     arithmetic,
+    control,
     effects,
     fillers,
     images,

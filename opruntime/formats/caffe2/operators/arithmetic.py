@@ -43,6 +43,11 @@ def _function(call: Call, x: Value) -> Value:
     return x * x if call.type == "Sqr" else getattr(call.b, call.type)(x)
 
 
+@translates_with_gradient("Pow", reads="x0 dy0", keeps_rank=True)
+def _power(call: Call, x: Value) -> Value:
+    return x ** call.args.number("exponent")
+
+
 @translates("Negative", keeps_rank=True, gradient=Gradient("Negative", "dy0"))
 def _negative(call: Call, x: Value) -> Value:
     return -x
@@ -69,7 +74,7 @@ def _cast(call: Call, x: Value) -> Value:
     return cast(call.b, x, call.args.dtype("to"))
 
 
-def _lined_up(call: Call, left: Value, right: Value) -> Value:
+def lined_up(call: Call, left: Value, right: Value) -> Value:
     """Under `broadcast=1`, the right operand with trailing axes added so that its first meets the left's `axis`."""
     args = call.args
     if not args.integer("broadcast", 0):
@@ -107,7 +112,7 @@ _BINARY: dict[str, Any] = {
 @translates_with_gradient("Add", "Sub", "Mul", reads="dy0 x0 x1", **_BINARY)
 @translates_with_gradient("Div", reads="dy0 x0 x1 y0", **_BINARY)
 def _binary(call: Call, left: Value, right: Value) -> Value:
-    return getattr(call.b, call.type)(left, _lined_up(call, left, right))
+    return getattr(call.b, call.type)(left, lined_up(call, left, right))
 
 
 @translates("Sum", inputs=(1, MANY), keeps_rank=True, gradient=PASSES)

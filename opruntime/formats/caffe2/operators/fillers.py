@@ -12,7 +12,7 @@ from opruntime.ir.types import FLOAT32, is_float
 from opruntime.ops.common import cast, int_vector, shape_of, size_of
 
 _FILLER: dict[str, Any] = {"inputs": (0, 1), "gradient": STOPS}
-GIVEN_DTYPES = {
+_GIVEN_DTYPES = {
     "GivenTensorFill": np.float32,
     "GivenTensorDoubleFill": np.float64,
     "GivenTensorIntFill": np.int32,
@@ -22,6 +22,16 @@ GIVEN_DTYPES = {
     "GivenTensorStringFill": object,
     "GivenTensorByteStringToUInt8Fill": np.uint8,
 }
+
+_FILLERS = {np.dtype(dtype): type_ for type_, dtype in _GIVEN_DTYPES.items()}
+
+
+def filler_for(array: np.ndarray) -> tuple[str, dict[str, Any]]:
+    """The type and arguments of the operator that fills a blob with this array."""
+    if array.dtype not in _FILLERS:
+        raise Error(f"no filler of Caffe2's holds {array.dtype}")
+    values = array.tobytes() if array.dtype == np.uint8 else array.ravel()
+    return _FILLERS[array.dtype], {"shape": array.shape, "values": values}
 
 
 def _shape(call: Call, like: Value | None) -> Value:
@@ -36,9 +46,9 @@ def _shape(call: Call, like: Value | None) -> Value:
     return int_vector(b, [shape, *extra]) if extra else shape
 
 
-@translates(*GIVEN_DTYPES, **_FILLER)
+@translates(*_GIVEN_DTYPES, **_FILLER)
 def _given(call: Call, like: Value | None = None) -> Value:
-    dtype = np.dtype(GIVEN_DTYPES[call.type])
+    dtype = np.dtype(_GIVEN_DTYPES[call.type])
     if call.type == "GivenTensorFill" and "dtype" in call.args:
         dtype = call.args.dtype("dtype")
     values = call.args.array("values", dtype)
