@@ -15,6 +15,7 @@ from opruntime.errors import Error
 from opruntime.ir import dims, inference, registry, types
 from opruntime.ir.graph import Graph, Metadata, Node, Value, needed_nodes
 from opruntime.ir.operator_methods import OperatorMethods
+from opruntime.ir.packed import PackedArray
 from opruntime.ir.registry import Operator
 from opruntime.ir.schema import INDICES, Parameter, frozen_array
 from opruntime.ir.types import TensorType, Type
@@ -120,9 +121,7 @@ class Builder(OperatorMethods):
     def constant(self, data: Any, name: str | None = None, dtype: Any = None) -> Value:
         """A constant. One with a name is a weight, which `grad` and the Trainer can refer to."""
         try:
-            if dtype is None and not isinstance(data, np.ndarray | np.generic) and np.asarray(data).dtype.kind == "f":
-                dtype = types.FLOAT32
-            array = frozen_array(data, None if dtype is None else types.as_dtype(dtype))
+            array: Any = data if isinstance(data, PackedArray) and dtype is None else _constant_data(data, dtype)
         except (TypeError, ValueError, OverflowError) as error:
             raise Error(f"{data!r:.80} cannot be a constant: {error}") from error
         if array.dtype == types.STRING and not all(isinstance(item, str | bytes) for item in array.flat):
@@ -351,6 +350,12 @@ class Builder(OperatorMethods):
         attrs["captures"] += len(outer)
         fixed = sum(parameter.arity != "variadic" for parameter in op.schema.inputs)
         return [None] * (fixed - input_count if outer else 0) + [self.adopt(value) for value in outer]
+
+
+def _constant_data(data: Any, dtype: Any) -> np.ndarray:
+    if dtype is None and not isinstance(data, np.ndarray | np.generic) and np.asarray(data).dtype.kind == "f":
+        dtype = types.FLOAT32
+    return frozen_array(data, None if dtype is None else types.as_dtype(dtype))
 
 
 def _unused_input(body: Graph, like: Value) -> Value:

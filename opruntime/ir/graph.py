@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,6 +14,7 @@ from opruntime.errors import Error, UsageError, did_you_mean
 from opruntime.ir import dims, text
 from opruntime.ir.array_methods import ArrayMethods
 from opruntime.ir.dims import Dim
+from opruntime.ir.packed import PackedArray, stored
 from opruntime.ir.types import STRING, TensorType, Type
 
 if TYPE_CHECKING:
@@ -43,7 +44,10 @@ class Value(ArrayMethods):
     def __init__(self, builder: Builder, name: str, type_: Type, contents: np.ndarray | None = None) -> None:
         self.builder, self.name, self.type = builder, name, type_
         self.contents = contents
-        """A constant's data, or what is known of a small tensor: for a shape vector, an object array of sizes."""
+        """A constant's data, or what is known of a small tensor: for a shape vector, an object array of sizes.
+
+        That of a large weight of 2 or 4 bits may be a `PackedArray`.
+        """
         self.producer: Node | None = None
         self.is_constant = self.is_weight = self.name_is_final = self.is_comparison = False
 
@@ -80,15 +84,15 @@ class Value(ArrayMethods):
 
     @property
     def const(self) -> np.ndarray | None:
-        """The data, where all of it is known before the graph runs."""
-        if self.contents is None or (self.contents.dtype == STRING and self.dtype != STRING):
+        """The data, where all of it is known before the graph runs. Only a plan unpacks a packed weight."""
+        if not isinstance(self.contents, np.ndarray) or (self.contents.dtype == STRING and self.dtype != STRING):
             return None
         return self.contents
 
     @property
     def items(self) -> tuple[Dim, ...] | None:
         """The entries of a small integer tensor, flattened. They may be symbolic."""
-        return None if self.contents is None else tuple(self.contents.ravel().tolist())
+        return tuple(self.contents.ravel().tolist()) if isinstance(self.contents, np.ndarray) else None
 
     def __repr__(self) -> str:
         return f"<Value {self.name!r}: {self.type}>"
@@ -168,7 +172,25 @@ class Metadata:
 
 
 class _Weights(dict[str, np.ndarray]):
-    """A dict that refuses changes, which would not reach the graph. Its copies are plain dicts."""
+    """A dict that refuses changes, which would not reach the graph. Its copies are plain dicts.
+
+    A packed weight is unpacked when it is looked up, so that reading one weight does not enlarge all the others.
+    """
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        data = super().__getitem__(name)
+        return np.asarray(data) if isinstance(data, PackedArray) else data
+
+    def __iter__(self) -> Iterator[str]:  # with its own, Python copies it by way of __getitem__
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return ItemsView(self)
+
+    def values(self) -> Any:
+        return ValuesView(self)
+
+    get = Mapping.get  # type: ignore[assignment]
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise UsageError(
@@ -203,8 +225,12 @@ class Graph:
     @property
     def weights(self) -> dict[str, np.ndarray]:
         """The named constants and the inputs' defaults: what an ONNX file calls initializers."""
-        named = {value.name: value.const for value in self.constants if value.is_weight and value.const is not None}
-        return _Weights({**named, **self.defaults})
+        return _Weights(self.stored_weights)
+
+    @property
+    def stored_weights(self) -> dict[str, Any]:
+        """The same, with those that are packed left so. Each has a dtype, a shape, a size and `nbytes`."""
+        return {**{value.name: value.contents for value in self.constants if value.is_weight}, **self.defaults}
 
     def with_weights(self, weights: Mapping[str, Any]) -> Graph:
         """The graph with new data in the named weights. Each array has the old one's dtype and shape."""
@@ -213,7 +239,7 @@ class Graph:
     @functools.cached_property
     def arrays(self) -> Sequence[np.ndarray]:
         """The data of all constants and defaults, those of subgraphs too, in a fixed order."""
-        own = [*(value.const for value in self.constants if value.const is not None), *self.defaults.values()]
+        own = [*(stored(x.contents) for x in self.constants if x.contents is not None), *self.defaults.values()]
         bodies = (body for node in self.nodes if node.attrs for body in node.subgraphs.values())
         return own + [array for body in bodies for array in body.arrays]
 

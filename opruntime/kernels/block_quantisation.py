@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opruntime.ir.packed import PackedArray
 from opruntime.kernels import blas, indexing, memory
 from opruntime.kernels.casting import bit_width
 from opruntime.kernels.precision import accumulator
@@ -32,6 +33,13 @@ def pack_narrow(values: np.ndarray) -> np.ndarray:
         return values
     packed = pack(values.view(np.uint8) & (1 << bits) - 1, bits)
     return packed if values.dtype.name.startswith("u") else packed.view(np.int8)
+
+
+def packed_rows(values: np.ndarray | PackedArray, count: int, length: int) -> np.ndarray:
+    """As `pack_narrow`. A packed array gives its own bytes, unless its rows begin in the middle of them."""
+    if not isinstance(values, PackedArray) or length * values.bits % 8:
+        return pack_narrow(np.asarray(values).reshape(count, length))
+    return values.data.reshape(count, -1).view(np.uint8 if values.dtype.name.startswith("u") else np.int8)
 
 
 def unpack(packed: np.ndarray, bits: int, count: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 
-from opruntime.ir import Builder, Graph, Node, OptionalType, TensorType, Value, assumptions
+from opruntime.ir import Builder, Graph, Node, OptionalType, TensorType, Value
 from opruntime.ir.registry import OWN_DOMAIN
 from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
 from opruntime.ir.types import FLOAT32, HALVES, STRING, innermost
@@ -25,11 +25,7 @@ def has_halves(nodes: Iterable[Node]) -> bool:
 
 def compute_in_float32(graph: Graph) -> Graph:
     """The graph with inputs and outputs of the same types. Its 16-bit weights stay so, each behind a Cast."""
-    token = assumptions.current.set(None)  # these sizes are the graph's own, not yet those of a plan
-    try:
-        return _convert(graph, [_dtype(value) for value in graph.inputs], rounds_outputs=True)
-    finally:
-        assumptions.current.reset(token)
+    return _convert(graph, [_dtype(value) for value in graph.inputs], rounds_outputs=True)
 
 
 def _convert(graph: Graph, input_dtypes: Sequence[np.dtype | None], rounds_outputs: bool) -> Graph:

@@ -23,7 +23,7 @@ def to_float64(graph: Graph) -> Graph:
     b.metadata = dataclasses.replace(graph.metadata, declared={})
     b.defaults.update({name: widen_array(array) for name, array in graph.defaults.items()})
     for value in graph.constants:
-        copies[value] = b.constant(widen_array(value.contents), value.name)
+        copies[value] = b.constant(value.contents, value.name, FLOAT64 if _is_widened(value.dtype) else None)
         copies[value].is_weight = value.is_weight
     copy_nodes(b, graph.nodes, copies, _widen_node)
     named = {value: b.rename(copy_of(b, value, copies), value.name) for value in dict.fromkeys(graph.outputs)}

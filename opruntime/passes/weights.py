@@ -30,7 +30,7 @@ def why_not_parameters(graph: Graph) -> dict[str, str | None]:
         in_layers.update(_learned(node))
 
     def reason(value: Value, array: np.ndarray) -> str | None:
-        if not types.is_float(array.dtype) or array.itemsize == 1:
+        if not types.is_float(array.dtype) or array.dtype.itemsize == 1:
             return NOT_FLOATS
         if value in settings:
             return "a statistic or a setting, which only its exact name tunes"
@@ -40,7 +40,7 @@ def why_not_parameters(graph: Graph) -> dict[str, str | None]:
             return "a single number, which only its exact name tunes"
         return None
 
-    return {name: reason(graph.value(name), array) for name, array in graph.weights.items()}
+    return {name: reason(graph.value(name), array) for name, array in graph.stored_weights.items()}
 
 
 def _learned(node: Node) -> Iterable[Value | None]:

@@ -104,7 +104,8 @@ def _outline(graph: Graph) -> tuple[Any, ...]:
 
     given = [(value.name, value.type, value.contents) for value in (*graph.inputs, *graph.constants)]
     nodes = [(n.op, names(n.inputs), n.attrs, n.name, names(n.outputs), n.is_gradient) for n in graph.nodes]
-    return len(graph.inputs), given, nodes, names(graph.outputs), graph.defaults
+    properties = graph.metadata.fields.get("metadata_props")  # they say which products may round
+    return len(graph.inputs), given, nodes, names(graph.outputs), graph.defaults, properties
 
 
 def _store(name: str, made: object, constants: Constants) -> None:

@@ -95,7 +95,11 @@ class Checker:
         return None
 
     def _trace_nan(self, nodes: Sequence[Node], feeds: Mapping[str, Any], bad_outputs: Sequence[str]) -> Finding:
-        given = {**{value.name: value.const for value in self._graph.constants}, **self._graph.defaults, **feeds}
+        given = {
+            **{x.name: x.const for x in self._graph.constants if x.const is not None},
+            **self._graph.defaults,
+            **feeds,
+        }
         tainted = {name for name, data in given.items() if has_nan(data)}
         for batch in self._batches(nodes, feeds):
             computed = _fetch(self._plain, [value.name for value in batch], feeds)

@@ -31,7 +31,7 @@ def inspect_graph(graph: Graph, named_sizes: Mapping[str, int], counts: Counts |
     with contextlib.suppress(Error):  # a guess that does not fit only leaves FLOPs uncounted
         sized = sizes.with_shapes(shown, guessed)
     costs = {node.output.name: flops.count(node) for node in sized.nodes}
-    weights = [array for inner in _graphs(graph) for array in inner.weights.values()]
+    weights = [array for inner in _graphs(graph) for array in inner.stored_weights.values()]
     fields = graph.metadata.fields
     return {
         "name": graph.metadata.name,

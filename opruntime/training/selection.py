@@ -30,7 +30,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 def choose_weights(graph: Graph, patterns: Sequence[str] | None, excluded: Sequence[str], model: Graph) -> list[str]:
     """The weights to tune, in the graph's order. A pattern matches only parameters, and a name any float weight."""
-    weights, candidates = graph.weights, parameters(graph)
+    weights, candidates = graph.stored_weights, parameters(graph)
     chosen = set(candidates) if patterns is None else set()
     for pattern in patterns or ():
         is_name = pattern in weights and types.is_float(weights[pattern].dtype)
@@ -46,7 +46,7 @@ def choose_weights(graph: Graph, patterns: Sequence[str] | None, excluded: Seque
             raise Error(f"{pattern!r} matches no float weight that the loss depends on.{hint}")
         chosen.update(matches)
     for pattern in excluded:
-        matches = [name for name in {**model.weights, **weights} if _matches(name, pattern)]
+        matches = [name for name in {**model.stored_weights, **weights} if _matches(name, pattern)]
         if not matches:
             raise Error(f"`exclude` holds {pattern!r}, which matches no weight.{did_you_mean(pattern, weights)}")
         if chosen and not (chosen := chosen.difference(matches)):
@@ -81,7 +81,7 @@ def summary(
     excluded: Sequence[str],
 ) -> str:
     """`graph` is the model's with the loss."""
-    weights, reasons = {**model.weights, **graph.weights}, why_not_parameters(graph)
+    weights, reasons = {**model.stored_weights, **graph.stored_weights}, why_not_parameters(graph)
     left_out: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for name, array in weights.items():
         reason = reasons.get(name, UNREACHED)
@@ -94,7 +94,7 @@ def summary(
         if name not in optimizers:
             left_out[str(reason)][name] = array
     for body in (body for node in all_nodes(model) for body in node.subgraphs.values()):
-        for name, array in body.weights.items():
+        for name, array in body.stored_weights.items():
             left_out["it belongs to a subgraph; opruntime.lora reaches those of products"][name] = array
 
     def heading(arrays: Collection[np.ndarray]) -> str:

@@ -31,7 +31,7 @@ def _start(graph: Graph, inputs: Inputs) -> tuple[Builder, dict[Value, Value], d
     """Narrow floats are kept in float32, or small updates would round away."""
     b, copies = start_copy(graph)
     fed = {}
-    for name, array in graph.weights.items():
+    for name, array in graph.stored_weights.items():
         if name in inputs.weights:
             fed[name] = b.input(inputs.weights[name], accumulator(array.dtype), array.shape)
             copies[graph.value(name)] = cast(b, fed[name], array.dtype)

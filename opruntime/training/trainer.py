@@ -16,6 +16,7 @@ from opruntime import formats
 from opruntime.errors import Error, did_you_mean
 from opruntime.formats.files import FilePath
 from opruntime.ir import Graph, TensorType, collector
+from opruntime.ir.packed import PackedArray, stored
 from opruntime.ir.rewriting import rewrite
 from opruntime.kernels import ranks
 from opruntime.kernels.precision import accumulator
@@ -77,7 +78,10 @@ class Trainer:
         if self._world:
             own = _numeric_weights(objective.graph)
             first_seed, *arrays = self._world.broadcast([np.array(seed), *own.values()])
-            seed, shared = int(first_seed), dict(zip(own, arrays))
+            seed, shared = int(first_seed), dict[str, Any](zip(own, arrays))
+            for name, like in objective.graph.stored_weights.items():
+                if isinstance(like, PackedArray):
+                    shared[name] = dataclasses.replace(like, data=shared[name])
             objective = dataclasses.replace(objective, graph=with_data(objective.graph, shared))
             graph = _with_own_weights(graph, shared)
         self._graph, self._objective = graph, objective
@@ -340,7 +344,7 @@ def _interrupts_deferred() -> Iterator[None]:
 
 
 def _numeric_weights(graph: Graph) -> dict[str, np.ndarray]:
-    return {name: array for name, array in graph.weights.items() if not array.dtype.hasobject}
+    return {name: stored(array) for name, array in graph.stored_weights.items() if not array.dtype.hasobject}
 
 
 def _with_own_weights(graph: Graph, arrays: Mapping[str, np.ndarray]) -> Graph:

@@ -1,5 +1,7 @@
 """Block-quantised weights in files: ONNX Runtime's operators, and DequantizeLinear into a product or a Gather."""
 
+import pickle
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -24,12 +26,14 @@ def integers(dtype, *shape):
     return np.random.default_rng(shape).integers(int(limits.min), int(limits.max) + 1, shape).astype(dtype)
 
 
-def operators(graph):
-    return [node.op.name for node in graph.nodes]
-
-
 def weight_bytes(graph):
-    return sum(array.nbytes for array in graph.weights.values())
+    return sum(array.nbytes for array in graph.stored_weights.values())
+
+
+def planned(graph, feeds):
+    """The nodes of the reference plan, and the bytes of its constants."""
+    plan = opruntime.Session(graph, kernels="numpy")._plans(feeds)[0].plan
+    return [step.node for step in plan.numpy_steps], sum(constant.nbytes for constant in plan.constants)
 
 
 def assert_as_onnxruntime(model, feeds, tolerance=1e-5, expected=None):
@@ -66,7 +70,7 @@ def test_matmul_n_bits(bits, zeros, dtype, groups, constants):
     attributes = {"K": length, "N": 5, "bits": bits, "block_size": 32}
     model, feeds = one_node("com.microsoft.MatMulNBits", 1, inputs, attributes, constants=constants)
     _, again = assert_as_onnxruntime(model, feeds, 2e-3 if dtype == np.float16 else 1e-5)
-    assert ("BlockQuantizedMatMul" in operators(again)) == bool(constants)
+    assert any(node.op.name == "BlockQuantizedMatMul" for node in planned(again, feeds)[0]) == bool(constants)
 
 
 @pytest.mark.parametrize(("kind", "length", "constants"), [(0, 32, (1, 2)), (1, 21, (1, 2)), (1, 24, ())])
@@ -130,9 +134,39 @@ def test_dequantised_weights_stay_packed(case, dtype):
     nodes, shape, blocks = case
     weights = {"w": integers(dtype, *shape), "s": floats(*blocks), "z": integers(dtype, *blocks)}
     model = with_weights(f"g (float[3, 160] x) => (float[3, 120] y) {{ {nodes} }}", **weights)
-    for graph in assert_as_onnxruntime(model, {"x": floats(3, 160)}):
-        assert "DequantizeLinear" not in operators(graph)
-        assert graph.weights["w"].nbytes == 120 * 160 * ml_dtypes.iinfo(dtype).bits // 8
+    feeds, size = {"x": floats(3, 160)}, 120 * 160 * ml_dtypes.iinfo(dtype).bits // 8
+    for graph in assert_as_onnxruntime(model, feeds):
+        assert graph.stored_weights["w"].nbytes == size
+        for each in (graph, opruntime.grad(graph, "y", "x"), opruntime.lora(graph, "w", rank=1)):
+            assert planned(each, feeds)[1] < 1.7 * size
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, np.int8])
+def test_every_name_of_a_quantised_file_works(dtype, kernels):
+    w, s, z, x = integers(dtype, 160, 120), floats(5, 120), integers(dtype, 5, 120), floats(3, 160)
+    model = with_weights(
+        f"g (float[3, 160] x) => (float[3, 120] y) {{ {DEQUANTISED['by columns'][0]} }}", w=w, s=s, z=z
+    )
+    graph = pickle.loads(pickle.dumps(opruntime.load(model)))
+    session = opruntime.Session(graph, kernels="numpy" if kernels == "numpy" else "auto")
+
+    def real(w, s):
+        return (w.astype(np.float32) - z.astype(np.float32).repeat(32, 0)) * s.repeat(32, 0)
+
+    for weights in (graph.weights, dict(graph.weights), graph.weights.copy(), graph.weights | {}):
+        for found in (weights["w"], weights.get("w"), next(iter(weights.values())), dict(weights.items())["w"]):
+            np.testing.assert_array_equal(found, w, strict=True)
+    np.testing.assert_array_equal(graph.weights["z"], z, strict=True)
+    np.testing.assert_array_equal(session.run(["w"], {})[0], w, strict=True)
+    assert_close(session.run(["d", "y"], {"x": x}), [real(w, s), x @ real(w, s)])
+    other = floats(160, 120)
+    for name, data, matrix in [("d", other, other), ("w", w[::-1], real(w[::-1], s)), ("s", -s, real(w, -s))]:
+        assert_close(session.run(None, {"x": x, name: data}), [x @ matrix])
+    assert_close(run_graph(graph.with_weights({"w": w[::-1]}), {"x": x}), [x @ real(w[::-1], s)])
+    assert_close(run_graph(opruntime.cut(graph, inputs=["x", "d"], outputs=["y"]), {"x": x, "d": other}), [x @ other])
+    _, d_matrix, d_scales = run_graph(opruntime.grad(graph, "y", ["d", "s"]), {"x": x})
+    assert_close([d_matrix], [x.T @ np.ones((3, 120), np.float32)])
+    assert_close([d_scales], [(d_matrix * real(w, s * 0 + 1)).reshape(5, 32, 120).sum(1)])
 
 
 def test_branches_share_one_packed_weight():
@@ -141,8 +175,10 @@ def test_branches_share_one_packed_weight():
         d = DequantizeLinear<axis=0, block_size=16>(w, s)
         y = If<then_branch={branch.format("a", "Neg")}, else_branch={branch.format("b", "Relu")}>(c) }}"""
     model = with_weights(text, w=integers(ml_dtypes.int4, 32, 8), s=floats(2, 8))
-    for graph in assert_as_onnxruntime(model, {"x": floats(3, 32), "c": np.array(False)}):
-        assert (operators(graph), weight_bytes(graph)) == (["If"], 128 + 64)
+    feeds = {"x": floats(3, 32), "c": np.array(False)}
+    for graph in assert_as_onnxruntime(model, feeds):
+        nodes, size = planned(graph, feeds)
+        assert ([node.op.name for node in nodes], size) == (["If"], 128 + 64)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
@@ -164,17 +200,17 @@ def test_tied_weights_and_their_gradient_are_written_once(layout):
 def test_the_accuracy_level_survives_export():
     inputs = [floats(3, 64), integers(np.uint8, 8, 2, 16), floats(8, 2)]
     attributes = {"K": 64, "N": 8, "block_size": 32, "accuracy_level": 4}
-    model, _ = one_node("com.microsoft.MatMulNBits", 1, inputs, attributes, constants=(1, 2))
+    model, feeds = one_node("com.microsoft.MatMulNBits", 1, inputs, attributes, constants=(1, 2))
     helper.set_metadata_props(model, {"author": "someone"})
     once = opruntime.to_onnx(opruntime.load(model))
     graph = opruntime.load(once)
-    assert [node.attrs["accuracy_level"] for node in graph.nodes] == [4]
-    assert graph.metadata.fields["metadata_props"] == {"author": "someone"}
+    assert [node.attrs["accuracy_level"] for node in planned(graph, feeds)[0]] == [4]
+    assert graph.metadata.fields["metadata_props"]["author"] == "someone"
     assert opruntime.to_onnx(graph).graph.initializer == once.graph.initializer
 
 
 @pytest.mark.parametrize("columns", [120, 121])
-def test_narrow_weights_stay_in_their_file_unless_another_operator_needs_them(tmp_path, columns):
+def test_narrow_weights_stay_in_their_file(tmp_path, columns):
     text = f"""g (float[3, 1600] x) => (float[3, {columns}] y, float[1600, {columns}] z) {{
         d = DequantizeLinear<axis=0, block_size=32>(w, s) y = MatMul(x, d)
         e = DequantizeLinear<axis=0, block_size=32>(v, s) z = Relu(e) }}"""
@@ -183,5 +219,5 @@ def test_narrow_weights_stay_in_their_file_unless_another_operator_needs_them(tm
     onnx.save(model, tmp_path / "model.onnx")
     graph = opruntime.load(tmp_path / "model.onnx")
     assert_close(run_graph(graph, feeds, "auto"), run_onnxruntime(model, feeds))
-    assert (mapped_files.locate(graph.weights["w"]) is not None) == (columns % 2 == 0)
+    assert all(mapped_files.locate(graph.stored_weights[name].data) for name in "wv")
     np.testing.assert_array_equal(graph.weights["v"], w[::-1])

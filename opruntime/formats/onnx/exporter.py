@@ -4,7 +4,6 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 
 from opruntime.errors import Error
@@ -142,7 +141,7 @@ class _GraphWriter:
         return self._names[value]
 
     def _write_constant(self, name: str, value: Value) -> None:
-        assert isinstance(value.const, np.ndarray)
+        assert value.contents is not None
         constant = opsets.version("", "Constant", self._file.versions[""])
         assert constant is not None
         if value.is_weight or value.type.onnx_name not in (constant.schema.outputs[0].allowed or ()):
@@ -150,7 +149,7 @@ class _GraphWriter:
         else:
             node = self._proto.node.add(op_type="Constant", output=[name])
             tensor = node.attribute.add(name="value", type=onnx.AttributeProto.TENSOR).t
-        write_tensor(tensor, value.const, self._file.data_file)
+        write_tensor(tensor, value.contents, self._file.data_file)
 
 
 def _body_type(type_: Type) -> onnx.TypeProto:

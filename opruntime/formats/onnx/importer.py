@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +15,6 @@ from onnx import AttributeProto
 
 from opruntime.errors import Error
 from opruntime.formats.onnx import interface, opsets, structure
-from opruntime.formats.onnx.block_weights import deferral
-from opruntime.formats.onnx.block_weights.reading import read_block_weights
 from opruntime.formats.onnx.gradient import build_gradient
 from opruntime.formats.onnx.missing_opsets import implied_opset
 from opruntime.formats.onnx.structure import label, text
@@ -72,7 +70,7 @@ class _Scope:
         earlier = self.values.maps[0].get(name)
         if earlier is None or not (earlier.is_constant and value.is_constant):
             return False
-        return _same_data(earlier.const, value.const)
+        return _same_data(earlier.contents, value.contents)
 
     def define(self, name: str, value: Value | None) -> None:
         if name in self.values.maps[0]:
@@ -81,19 +79,12 @@ class _Scope:
 
 
 def import_model(model: onnx.ModelProto, tensors: TensorReader) -> Graph:
-    """Narrow weights are imported as stand-ins. If any is not then replaced by its bytes, it is decoded after all."""
-    packed = deferral.packed_initializers(model.graph, tensors)
-    while True:
-        graph = read_block_weights(_Importer(model, tensors, packed).main_graph(), packed)
-        left = {value.name for value in graph.constants if value.name in packed and value.dtype.kind not in "iu"}
-        if not left:
-            return graph
-        packed = {name: data for name, data in packed.items() if name not in left}
+    return _Importer(model, tensors).main_graph()
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, tensors: TensorReader, deferred: Collection[str]) -> None:
-        self._model, self._tensors, self._deferred = model, tensors, deferred
+    def __init__(self, model: onnx.ModelProto, tensors: TensorReader) -> None:
+        self._model, self._tensors = model, tensors
         self._functions = structure.Survey(model).functions
         self._expanded_nodes = 0
 
@@ -152,19 +143,16 @@ class _Importer:
             raise Error(f"its subgraph {proto.name!r} has no outputs")
         return self._finish_graph(scope, proto, initializers)
 
-    def _initializers(self, proto: onnx.GraphProto) -> dict[str, np.ndarray]:
-        named = [
-            (tensor.name, deferral.stand_in(tensor) if tensor.name in self._deferred else self._tensors.dense(tensor))
-            for tensor in proto.initializer
-        ]
+    def _initializers(self, proto: onnx.GraphProto) -> dict[str, Any]:
+        named = [(tensor.name, self._tensors.initializer(tensor)) for tensor in proto.initializer]
         named += [(tensor.values.name, self._tensors.sparse(tensor)) for tensor in proto.sparse_initializer]
-        arrays: dict[str, np.ndarray] = {}
+        arrays: dict[str, Any] = {}
         for name, array in named:
             if not _same_data(arrays.setdefault(name, array), array):
                 raise Error(f"the name {name!r} is given to two initializers that differ")
         return arrays
 
-    def _finish_graph(self, scope: _Scope, proto: onnx.GraphProto, initializers: Mapping[str, np.ndarray]) -> Graph:
+    def _finish_graph(self, scope: _Scope, proto: onnx.GraphProto, initializers: Mapping[str, Any]) -> Graph:
         fills = structure.names_used_only_as_fills(proto)
         for name, array in initializers.items():
             weight = scope.b.constant(array, name)
@@ -291,6 +279,7 @@ def _same_data(a: Any, b: Any) -> bool:
     """Bit for bit, so that a NaN equals itself."""
     if a is b or (a.dtype, a.shape) != (b.dtype, b.shape):
         return a is b
+    a, b = np.asarray(a), np.asarray(b)
     return a.tolist() == b.tolist() if a.dtype == types.STRING else a.tobytes() == b.tobytes()
 
 

@@ -64,9 +64,7 @@ def _serialised(model: onnx.ModelProto, path: Path) -> bytes:
 
 
 def _tensor_bytes(graph: Graph) -> int:
-    arrays = [*graph.defaults.values(), *(value.const for value in graph.constants if value.const is not None)]
-    inner = sum(_tensor_bytes(body) for node in graph.nodes for body in node.subgraphs.values())
-    return inner + sum(array.nbytes for array in arrays)
+    return sum(array.nbytes for array in graph.arrays)
 
 
 def _mark(path: Path, token: str, ending: str) -> None:

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from opruntime.errors import Error
 from opruntime.formats.onnx import opsets, writing
-from opruntime.formats.onnx.block_weights.writing import write_block_weights
+from opruntime.formats.onnx.block_weights import write_block_weights
 from opruntime.formats.onnx.substitutes import SUBSTITUTES
 from opruntime.ir import Builder, Graph, Node, TensorType, Value, registry, types
 from opruntime.ir.rewriting import expand_node, rewrite

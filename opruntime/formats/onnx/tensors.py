@@ -12,6 +12,7 @@ from opruntime.errors import Error
 from opruntime.formats.onnx import wire
 from opruntime.formats.onnx.external_data import DataFile, DataReader
 from opruntime.ir import types
+from opruntime.ir.packed import FEWEST_PACKED, PackedArray, stored
 from opruntime.kernels import mapped_files, memory
 from opruntime.kernels.casting import bit_width
 
@@ -41,12 +42,15 @@ class TensorReader:
         array.flags.writeable = False
         return array
 
-    def packed(self, tensor: onnx.TensorProto) -> np.ndarray | None:
-        """Its bytes as the file has them. None if it lists its values instead, or `dense` has a fault to report."""
-        with contextlib.suppress(Error, ValueError):
+    def initializer(self, tensor: onnx.TensorProto) -> np.ndarray | PackedArray:
+        """Many integers of 2 or 4 bits stay the bytes that the file has."""
+        with contextlib.suppress(Error, ValueError):  # `dense` reports the fault
             dtype = types.as_dtype(tensor.data_type)
-            return self._bytes(tensor, dtype, _checked_shape(tensor.dims, dtype))
-        return None
+            if bit_width(dtype) < 8 and types.is_integer(dtype) and math.prod(tensor.dims) >= FEWEST_PACKED:
+                shape = _checked_shape(tensor.dims, dtype)
+                if (data := self._bytes(tensor, dtype, shape)) is not None:
+                    return PackedArray(data, dtype, shape, bit_width(dtype))
+        return self.dense(tensor)
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> np.ndarray:
         """The dense form. Indices are either flat positions or rows of coordinates."""
@@ -101,16 +105,19 @@ def _checked_shape(sizes: Sequence[int], dtype: np.dtype) -> tuple[int, ...]:
     return shape
 
 
-def write_tensor(tensor: onnx.TensorProto, array: np.ndarray, data_file: DataFile | None) -> None:
+def write_tensor(tensor: onnx.TensorProto, array: np.ndarray | PackedArray, data_file: DataFile | None) -> None:
     """Fill in a tensor's type, shape and data."""
-    mapped_files.check(array)
+    mapped_files.check(stored(array))
     tensor.data_type = types.onnx_code(array.dtype)
     tensor.dims.extend(array.shape)
     if array.dtype == types.STRING:
-        tensor.string_data.extend(onnx.numpy_helper.from_array(array).string_data)
+        tensor.string_data.extend(onnx.numpy_helper.from_array(np.asarray(array)).string_data)
         return
-    packed = bit_width(array.dtype) < 8
-    data = onnx.numpy_helper.from_array(array).raw_data if packed else array.ravel().view(np.uint8).data
+    data: bytes | memoryview
+    if isinstance(array, np.ndarray) and bit_width(array.dtype) < 8:
+        data = onnx.numpy_helper.from_array(array).raw_data
+    else:
+        data = stored(array).ravel().view(np.uint8).data
     if data_file is None or len(data) < _SMALLEST_EXTERNAL:
         tensor.raw_data = bytes(data)
     else:

@@ -46,6 +46,8 @@ class Readers:
             for value in graph.inputs
             if value.name in graph.defaults and value.has_rank and all(isinstance(size, int) for size in value.dims)
         }
+        self._matrices: dict[Value, Any] = {}
+        """The sizes of the weights that are stored in blocks, and reshaped once they are dequantised."""
         self.layers: dict[Value, Layer] = {}
         self._changes = {value for value in graph.constants if value.name.endswith(SUFFIXES)}
         """The values that follow from adapters alone."""
@@ -58,7 +60,8 @@ class Readers:
             for position in range(min(2, len(node.inputs))):
                 if (found := self.product(node, position)) is not None and not found[0].name.endswith(SUFFIXES):
                     weight, axes = found
-                    sizes: Any = node.attrs["shape"] if node.op.name in _BLOCK_READERS else weight.dims
+                    sizes: Any = node.attrs["shape"] if node.op.name in _BLOCK_READERS else None
+                    sizes = sizes or self._matrices.get(weight, weight.dims)
                     self.layers.setdefault(weight, Layer(node, axes, tuple(sizes[axis] for axis in axes)))
 
     def view(self, node: Node, position: int) -> View | None:
@@ -70,6 +73,8 @@ class Readers:
 
     def passed_on(self, node: Node) -> View | None:
         """The node's output, if that is still a weight."""
+        if node.op.name == "Reshape":
+            return self._as_matrix(node)
         is_cast = node.op.kind == "cast" and types.is_float(node.output.dtype)
         is_adapted = node.op.name == "Add" and node.operands[1] in self._changes
         if not (is_cast or is_adapted) and node.op.name not in ("Transpose", "Identity", "DequantizeLinear"):
@@ -79,6 +84,14 @@ class Readers:
             return view
         order = node.attrs["perm"] or range(len(view.axes))[::-1]
         return View(view.weight, tuple(view.axes[axis] for axis in order))
+
+    def _as_matrix(self, node: Node) -> View | None:
+        view, sizes = self.view(node, 0), node.output.shape or ()
+        if view is None or not types.is_integer(view.weight.dtype) or view.axes != (0, 1, 2):
+            return None
+        if len(sizes) != 2 or not all(isinstance(size, int) for size in sizes):
+            return None
+        return View(view.weight, (0, 1)) if self._matrices.setdefault(view.weight, sizes) == sizes else None
 
     def product(self, node: Node, position: int) -> View | None:
         """The weight that the node multiplies by at this input, with the axis of its outputs first."""

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Builder, Graph, Node, TensorType, Value
+from opruntime.ir import Builder, Graph, Node, TensorType, Value, assumptions
 from opruntime.ir.dims import Dim
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes, copy_of
 from opruntime.kernels import memory
+from opruntime.passes.block_weights import with_block_weights
 from opruntime.passes.half_precision import compute_in_float32, has_halves
 from opruntime.passes.simplify import Simplifier
 from opruntime.runtime.model import Model
@@ -66,8 +67,13 @@ def _part(model: Model, problem: Problem) -> tuple[Graph, list[np.ndarray]]:
     graph, fed = model.graph, set(problem.inputs)
     defaults = {name: data for name, data in model.defaults.items() if name not in fed}
     inputs, outputs = (tuple(map(graph.value, names)) for names in ((*problem.inputs, *defaults), problem.outputs))
-    part = Graph(inputs, outputs, needed_nodes(graph.nodes, outputs, inputs))
-    return compute_in_float32(part) if has_halves(part.nodes) else part, list(defaults.values())
+    part = Graph(inputs, outputs, needed_nodes(graph.nodes, outputs, inputs), metadata=graph.metadata)
+    token = assumptions.current.set(None)  # these sizes are the graph's own, not yet those of a plan
+    try:
+        part = with_block_weights(part, {graph.value(name): data for name, data in defaults.items()})
+        return compute_in_float32(part) if has_halves(part.nodes) else part, list(defaults.values())
+    finally:
+        assumptions.current.reset(token)
 
 
 def check_static_sizes(nodes: Sequence[Node]) -> None:

@@ -146,7 +146,7 @@ def _gather_block_quantized(
     shape[-1] *= 8 // bits if is_packed else 1
     block_size = block_size or shape[along]
     by_rows = (axis, along) == (0, data.rank - 1) and data.rank > 1 and types.is_integer(data.dtype)
-    is_constant = data.const is not None and (zero_points is None or zero_points.const is not None)
+    is_constant = data.is_constant and (zero_points is None or zero_points.is_constant)
     is_whole = data.rank == 2 or (zero_points is None and shape[-1] % block_size == 0)
     if not (by_rows and is_whole and (is_packed or is_constant)):
         table = _dequantised_table(b, data, scales, zero_points, shape, along, bits, block_size)
@@ -163,8 +163,9 @@ def _gather_block_quantized(
 
 
 def _repacked(b: Builder, x: Value) -> Value:
-    assert x.const is not None
-    return _weight(b, block_quantisation.pack_narrow(x.const.reshape(len(x.const), -1)), x)
+    assert x.contents is not None
+    count = x.contents.shape[0]
+    return _weight(b, block_quantisation.packed_rows(x.contents, count, x.contents.size // max(count, 1)), x)
 
 
 def _dequantised_table(

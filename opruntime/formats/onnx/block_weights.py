@@ -1,4 +1,4 @@
-"""Writing the packed constants of products and gathers as initializers of 2, 4 or 8 bits."""
+"""Writing block-quantised products and gathers in standard ONNX, with each matrix at its size and under its name."""
 
 import collections
 import dataclasses
@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.formats.onnx.block_weights.replacing import ROUNDED_ACTIVATIONS, Replacer, all_nodes
 from opruntime.ir import Builder, Graph, Node, Value, types
-from opruntime.kernels.block_quantisation import Layout, unpack
+from opruntime.ir.packed import FEWEST_PACKED, PackedArray
+from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
+from opruntime.kernels.block_quantisation import Layout, pack_narrow, unpack
+from opruntime.kernels.casting import bit_width
 from opruntime.ops.common import int_vector
+from opruntime.ops.control.reopening import all_nodes, at_every_depth, outer_values
 from opruntime.ops.quantised.blocks import gather_or_zeros, layout_of
+from opruntime.passes.block_weights import ROUNDED_ACTIVATIONS, rounded_weights
 
 _OPSET_FOR_BITS = {2: 25, 4: 21, 8: 21}
 
@@ -23,18 +27,44 @@ def write_block_weights(graph: Graph, newest_opset: int) -> Graph:
     return writer.run() if writer.readers else graph
 
 
-class _Writer(Replacer):
+class _Writer:
+    """New weights belong to the main graph, so that several subgraphs can share them."""
+
     def __init__(self, graph: Graph, newest_opset: int) -> None:
-        super().__init__(graph)
+        self._graph, self._outer = graph, outer_values(graph)
+        self._names: dict[str, str] = {}
         self._matrices: dict[Any, tuple[Any, Any]] = {}
         self._keys = {node: self._key(node) for node in all_nodes(graph) if self._suits(node, newest_opset)}
         self.readers: dict[Any, list[Node]] = collections.defaultdict(list)
         for node, key in self._keys.items():
             self.readers[key].append(node)
-        if rounding := sorted({key[0].name for node, key in self._keys.items() if _rounds(node)}):
-            fields = graph.metadata.fields
-            properties = {**fields.get("metadata_props", {}), ROUNDED_ACTIVATIONS: json.dumps(rounding)}
-            self.root.metadata = dataclasses.replace(graph.metadata, fields={**fields, "metadata_props": properties})
+
+    def run(self) -> Graph:
+        graph = self._graph
+        b, copies = start_copy(graph)
+        self._root = b
+        if rounding := {key[0].name for node, key in self._keys.items() if _rounds(node)}:
+            fields, listed = graph.metadata.fields, json.dumps(sorted(rounding.union(rounded_weights(graph.metadata))))
+            properties = {**fields.get("metadata_props", {}), ROUNDED_ACTIVATIONS: listed}
+            b.metadata = dataclasses.replace(graph.metadata, fields={**fields, "metadata_props": properties})
+        copy_nodes(b, graph.nodes, copies, at_every_depth(self._replace))
+        named = {value: b.rename(copy_of(b, value, copies), value.name) for value in dict.fromkeys(graph.outputs)}
+        result = b.finish([named[value] for value in graph.outputs])
+        taken = set(result.values)
+        for value in result.constants:
+            if (name := self._names.get(value.name)) and name not in taken:
+                taken.add(name)
+                value.name = name
+        return dataclasses.replace(result)  # which has not indexed the old names
+
+    def _weight(self, array: np.ndarray, name: str) -> Value:
+        """It gets this name if the old value of that name is no longer needed."""
+        data: Any = np.broadcast_to(array, array.shape)  # a read-only view
+        if (bits := bit_width(array.dtype)) < 8 and array.size >= FEWEST_PACKED:
+            data = PackedArray(pack_narrow(array.reshape(1, -1))[0].view(np.uint8), array.dtype, array.shape, bits)
+        value = self._root.constant(data, self._root.unique_name(name))
+        self._names[value.name] = name
+        return value
 
     def _suits(self, node: Node, opset: int) -> bool:
         if node.op.name not in ("BlockQuantizedMatMul", "BlockQuantizedGather") or node.attrs["levels"]:
@@ -43,9 +73,9 @@ class _Writer(Replacer):
         return is_constant and node.output.dtype != types.FLOAT64 and opset >= _OPSET_FOR_BITS[node.attrs["bits"]]
 
     def _key(self, node: Node) -> tuple[Any, ...]:
-        return *(x and self.source(x) for x in map(node.input, (1, 2, 3))), layout_of(node.attrs)
+        return *(x and self._outer.get(x, x) for x in map(node.input, (1, 2, 3))), layout_of(node.attrs)
 
-    def replace(self, b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
+    def _replace(self, b: Builder, node: Node, inputs: Sequence[Any]) -> Value | None:
         if (key := self._keys.get(node)) is None:
             return None
         x, (data, scales, zeros, layout) = inputs[0], key
@@ -70,7 +100,7 @@ class _Writer(Replacer):
         if zeros is None or not types.is_float(zeros.dtype):
             return None
         centred = zeros.const.astype(np.float32).ravel() - layout.default_zero(data.dtype)
-        return self.weight(
+        return self._weight(
             (centred * scales.const.ravel()).astype(scales.dtype).reshape(layout.shape[0], -1), zeros.name
         )
 
@@ -88,8 +118,8 @@ class _Writer(Replacer):
         values = integers(data, *layout.stored_shape)
         arrays = {data: values.T if layout.by_columns else values, scales: scales.const.reshape(rows, -1)}
         arrays |= {zeros: integers(zeros, rows, layout.blocks)} if has_zeros else {}
-        operands = [self.weight(array.T if by_columns else array, x.name) for x, array in arrays.items()]
-        return self.root.DequantizeLinear(*operands, axis=0 if by_columns else 1, block_size=layout.block_size)
+        operands = [self._weight(array.T if by_columns else array, x.name) for x, array in arrays.items()]
+        return self._root.DequantizeLinear(*operands, axis=0 if by_columns else 1, block_size=layout.block_size)
 
 
 def _rounds(node: Node) -> bool:
