@@ -56,9 +56,10 @@ fuzz: $(VENV)/.installed-test  ## Run the seeded random tests at length, in subp
 	$(BIN)/python -m tests.formats.test_mutations --cases $(FUZZ_CASES) --jobs 2
 	$(BIN)/python -m tests.codegen.random_graphs --cases $(FUZZ_CASES)
 
-catalogue: $(VENV)/.installed  ## Regenerate schemas/operators.* and the operator index from the registry
+catalogue: $(VENV)/.installed  ## Regenerate schemas/operators.*, the operator index and the stub from the registry
 	$(BIN)/python -m opruntime.tools.catalogue schemas
 	$(BIN)/python -m opruntime.tools.operator_index
+	$(BIN)/python -m opruntime.tools.operator_stub
 
 # pip comes last into a new environment, so one that failed half way is made again.
 $(BIN)/pip:
