@@ -66,14 +66,16 @@ class Backlog:
         for wait in (False, True):
             for job in sorted(jobs.values(), key=lambda job: -len(job.source)):
                 job.run(wait)
+        self._clear()  # the caller goes on to pack weights, and needs the cores and the memory
         return {name: job.entry for name, job in jobs.items()}
 
     def _work(self) -> None:
         with contextlib.suppress(Exception):  # the queue is empty, or else `entries` will meet the same fault
             while True:
-                self._jobs[self._waiting.get_nowait()[-1]].run(wait=False)
+                if (job := self._jobs.get(self._waiting.get_nowait()[-1])) is not None:
+                    job.run(wait=False)
 
-    def _close(self) -> None:
+    def _clear(self) -> None:
         jobs, self._jobs = self._jobs, {}
         for job in jobs.values():
             job.cancel()
@@ -99,4 +101,4 @@ def opened() -> Iterator[Backlog]:
     finally:
         _open.clear()
         sys.setswitchinterval(interval)
-        backlog._close()
+        backlog._clear()
