@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from dataclasses import dataclass
 from typing import Any
 
-from opruntime.ir import Builder, Graph, Node, TensorType, Value, types
+from opruntime.ir import Builder, Graph, Node, TensorType, Value, own_operator, types
 from opruntime.ir.rewriting import rewrite
 from opruntime.ops.common import cast
 from opruntime.ops.elementwise.common import finite_or_zero
@@ -272,7 +272,7 @@ def stabilised(graph: Graph, kept: Collection[str] = ()) -> Graph:
         outputs = b.add_node(node.op, inputs, attrs, len(node.outputs))
         if (form := found.get(node)) is None:
             return outputs
-        return b.StraightThrough(outputs[0], form.build(b, *(copies[x] for x in form.inputs)))
+        return own_operator(b, "StraightThrough")(outputs[0], form.build(b, *(copies[x] for x in form.inputs)))
 
     return rewrite(graph, restate, prune=False)
 

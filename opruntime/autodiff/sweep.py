@@ -11,7 +11,7 @@ from opruntime.autodiff.activity import casts_quantised, dependents, obstacle, t
 from opruntime.autodiff.probing import transpose_by_probing
 from opruntime.autodiff.stable_forms import Form, Forms
 from opruntime.errors import Error
-from opruntime.ir import Builder, Node, NoGradient, Operator, TensorType, Type, Value, types
+from opruntime.ir import Builder, Node, NoGradient, Operator, TensorType, Type, Value, own_operator, types
 from opruntime.ir.builder import KERNEL_FAULTS
 from opruntime.ir.graph import UnknownRankError
 from opruntime.ir.registry import as_tuple, keywords, takes_keyword
@@ -231,7 +231,7 @@ def _defer(
     operands = [*node.inputs, *incoming]
     present, marked = tuple(x is not None for x in operands), tuple(x in quantised for x in node.inputs)
     recipe = DeferredGradient(sweep, node.op, dict(node.attrs), present, tuple(wanted), marked)
-    found = iter(as_tuple(b.Deferred(*filter(None, operands), recipe=recipe)))
+    found = iter(as_tuple(own_operator(b, "Deferred")(*filter(None, operands), recipe=recipe)))
     return [next(found) if want else None for want in wanted]
 
 

@@ -1,7 +1,7 @@
 """The graph, its types, the operator record and the Builder. Everything else is written in these terms."""
 
 from opruntime.ir import pickling  # noqa: F401 - importing it tells pickle about graphs
-from opruntime.ir.builder import Builder
+from opruntime.ir.builder import Builder, own_operator
 from opruntime.ir.dims import Dim
 from opruntime.ir.graph import Graph, Metadata, Node, Value
 from opruntime.ir.registry import NoGradient, Operator, register
@@ -25,5 +25,6 @@ __all__ = [
     "TensorType",
     "Type",
     "Value",
+    "own_operator",
     "register",
 ]

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import operator
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opruntime import providers
-from opruntime.errors import Error, UsageError
+from opruntime.errors import Error
 from opruntime.ir import dims, shapes, types
 
 if TYPE_CHECKING:
@@ -100,41 +100,29 @@ def _logical(name: str) -> Callable[..., Value]:
 
     def build(b: Builder, *operands: Any) -> Value:
         operator = name if _dtype(*operands) == types.BOOL else f"Bitwise{name}"
-        result = getattr(b, operator)(*operands)
-        result.is_comparison = any(isinstance(x, Arithmetic) and x.is_comparison for x in operands)
-        return result
+        return getattr(b, operator)(*operands)
 
     return build
 
 
-def called_by_package() -> bool:
-    """Whether the caller's caller is the package's own code, for which `==` and truth stay Python's.
-
-    It holds a size as an int or a Value and asks `size == 0`, and it tests for an optional input with `x and ...`.
-    """
-    return sys._getframe(2).f_globals.get("__name__", "").startswith("opruntime.")
-
-
-def comparison(result: Value) -> Value:
-    result.is_comparison = True
-    return result
-
-
-def _ordering(name: str) -> Callable[[Any, Any], Value]:
-    return _binary(lambda b, left, right: comparison(getattr(b, name)(left, right)))[0]
-
-
-def _equal(value: Any, other: Any) -> Value | None:
-    """None unless `other` is data of the value's kind. Numbers are compared in a dtype that holds both sides."""
+def _is_comparable(value: Any, other: Any) -> bool:
+    """Whether `other` is data of the value's kind."""
+    if not isinstance(value.type, types.TensorType):
+        return False
     if isinstance(other, dims.Size | dims.NamedSize):
-        return value.builder.Equal(value, other)
-    is_data = isinstance(other, int | float | complex | str | list | tuple | range | np.generic | np.ndarray)
-    if not is_data or not isinstance(value.type, types.TensorType):
-        return None
-    b, data = value.builder, np.array(other, None if isinstance(other, np.ndarray) else object)
+        return True
+    if not isinstance(other, int | float | complex | str | list | tuple | range | np.generic | np.ndarray):
+        return False
+    data = np.array(other, None if isinstance(other, np.ndarray) else object)
     wanted = str if value.dtype == types.STRING else int | float | complex | np.number | np.bool_
-    if data.dtype.kind in "OU" and not all(isinstance(item, wanted) for item in data.flat):
-        return None
+    return data.dtype.kind not in "OU" or all(isinstance(item, wanted) for item in data.flat)
+
+
+def _equal(value: Any, other: Any) -> Value:
+    """Numbers are compared in a dtype that holds both sides."""
+    b = value.builder
+    if isinstance(other, dims.Size | dims.NamedSize):
+        return b.Equal(value, other)
     data = np.asarray(other)
     if value.dtype == types.STRING or (types.is_float(value.dtype) and not isinstance(other, np.ndarray)):
         return b.Equal(value, other)
@@ -147,7 +135,7 @@ def _equal(value: Any, other: Any) -> Value | None:
 
 
 class Arithmetic:
-    """`==` builds a comparison only against data. Between values it is identity, so that they can be dictionary keys.
+    """`==` gives a `Comparison` only against data. Between values it is identity, so that they can be dictionary keys.
 
     No operator changes a dtype, so `/` on integers truncates, as Div does.
     """
@@ -156,7 +144,6 @@ class Arithmetic:
     __iter__ = None  # or Python would iterate by indexing without end
     __hash__ = object.__hash__
     builder: Builder
-    is_comparison: bool
 
     __add__, __radd__ = _binary(_with_masks("Add"))
     __sub__, __rsub__ = _binary(_with_masks("Sub"))
@@ -169,29 +156,24 @@ class Arithmetic:
     __and__, __rand__ = _binary(_logical("And"))
     __or__, __ror__ = _binary(_logical("Or"))
     __xor__, __rxor__ = _binary(_logical("Xor"))
-    __lt__, __gt__ = _ordering("Less"), _ordering("Greater")
-    __le__, __ge__ = _ordering("LessOrEqual"), _ordering("GreaterOrEqual")
-
-    def _equal_to(self, data: Any) -> Value | None:
-        return None if (equal := _equal(self, data)) is None else comparison(equal)
+    __lt__, __gt__ = _binary("Less")[0], _binary("Greater")[0]
+    __le__, __ge__ = _binary("LessOrEqual")[0], _binary("GreaterOrEqual")[0]
 
     def __eq__(self, other: Any) -> Any:
-        if other is None or isinstance(other, Arithmetic) or called_by_package():
-            return self is other
-        return NotImplemented if (equal := self._equal_to(other)) is None else equal
+        return self is other if other is None or isinstance(other, Arithmetic) else self._compared(other, True)
 
     def __ne__(self, other: Any) -> Any:
-        if other is None or isinstance(other, Arithmetic) or called_by_package():
-            return self is not other
-        return NotImplemented if (equal := self._equal_to(other)) is None else ~equal
+        return self is not other if other is None or isinstance(other, Arithmetic) else self._compared(other, False)
 
-    def __bool__(self) -> bool:
-        if self.is_comparison and not called_by_package():
-            raise UsageError(
-                "a comparison of Values is neither true nor false until the graph runs; combine comparisons with "
-                "&, | and ~, and choose with b.Where or b.If"
-            )
-        return True
+    def _compared(self, other: Any, is_equal: bool) -> Any:
+        from opruntime.ir.graph import Comparison
+
+        is_flag = isinstance(self, Comparison) and isinstance(other, int)
+        if not is_flag and not _is_comparable(self, other):
+            return NotImplemented
+        data = copy.deepcopy(other) if isinstance(other, list | np.ndarray) else other  # it may change before the use
+        truth = (is_flag and bool(self) == other) == is_equal
+        return Comparison(self.builder, lambda: _equal(self, data) if is_equal else ~_equal(self, data), truth)
 
     def __neg__(self) -> Value:
         return self.builder.Neg(self)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from opruntime import providers
-from opruntime.ir.arithmetic import Arithmetic, called_by_package
+from opruntime.ir.arithmetic import Arithmetic
 
 if TYPE_CHECKING:
     from opruntime.ir.dims import Dim
@@ -40,12 +40,11 @@ class ArrayMethods(Arithmetic):
         if method == "__call__" and not keywords and len(inputs) == 2:
             left, right = inputs
             data = left if right is self else right
-            if ufunc in (np.equal, np.not_equal) and called_by_package():
-                return (left is right) == (ufunc is np.equal)
             if isinstance(data, np.ndarray) and not data.ndim and ufunc not in _REFLECTED:
                 data = data[()]  # a comparison makes an array of a NumPy scalar
-            if ufunc in (np.equal, np.not_equal) and (equal := self._equal_to(data)) is not None:
-                return equal if ufunc is np.equal else ~equal
+            if ufunc in (np.equal, np.not_equal) and not isinstance(data, Arithmetic):
+                result = self._compared(data, ufunc is np.equal)
+                return ufunc is np.not_equal if result is NotImplemented else result
             if isinstance(left, np.ndarray | np.generic) and (name := _REFLECTED.get(ufunc) or _MIRRORED.get(ufunc)):
                 return getattr(self, name)(data)
         return providers.numpy().call_ufunc(ufunc, method, inputs, keywords)

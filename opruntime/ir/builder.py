@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ import numpy as np
 from opruntime import limits, providers
 from opruntime.errors import Error
 from opruntime.ir import dims, inference, registry, types
-from opruntime.ir.graph import Graph, Metadata, Node, Value, needed_nodes
+from opruntime.ir.graph import Comparison, Graph, Metadata, Node, Value, needed_nodes
 from opruntime.ir.operator_methods import OperatorMethods
 from opruntime.ir.packed import PackedArray
 from opruntime.ir.registry import Operator
@@ -164,9 +163,6 @@ class Builder(OperatorMethods):
             op = registry.lookup(name)
         except Error as error:
             raise UnknownOperatorError(str(error)) from None
-        # A program may have given its own operator a name that a built-in took later. Each side keeps its meaning.
-        if op.custom and sys._getframe(1).f_globals.get("__name__", "").startswith("opruntime."):
-            op = registry.built_in(name) or op
         return _Method(self, op)
 
     def __dir__(self) -> list[str]:
@@ -231,6 +227,8 @@ class Builder(OperatorMethods):
         """The value as this Builder's own: a literal becomes a constant, and an outer value is captured."""
         if not isinstance(value, Value):
             return self.constant(value)
+        if isinstance(value, Comparison):
+            value = value.built()
         if value.builder is self:
             return value
         if self.parent is None:
@@ -350,6 +348,13 @@ class Builder(OperatorMethods):
         attrs["captures"] += len(outer)
         fixed = sum(parameter.arity != "variadic" for parameter in op.schema.inputs)
         return [None] * (fixed - input_count if outer else 0) + [self.adopt(value) for value in outer]
+
+
+def own_operator(b: Builder, name: str) -> Callable[..., Any]:
+    """The method for one of our own operators, where `b.Name` could be a program's custom operator of that name."""
+    op = registry.built_in(name, registry.OWN_DOMAIN)
+    assert op is not None
+    return _Method(b, op)
 
 
 def _constant_data(data: Any, dtype: Any) -> np.ndarray:

@@ -32,7 +32,6 @@ class Value(ArrayMethods):
     __slots__ = (
         "builder",
         "contents",
-        "is_comparison",
         "is_constant",
         "is_weight",
         "name",
@@ -49,7 +48,7 @@ class Value(ArrayMethods):
         That of a large weight of 2 or 4 bits may be a `PackedArray`.
         """
         self.producer: Node | None = None
-        self.is_constant = self.is_weight = self.name_is_final = self.is_comparison = False
+        self.is_constant = self.is_weight = self.name_is_final = False
 
     @property
     def tensor_type(self) -> TensorType:
@@ -96,6 +95,29 @@ class Value(ArrayMethods):
 
     def __repr__(self) -> str:
         return f"<Value {self.name!r}: {self.type}>"
+
+
+class Comparison(Value):
+    """What `value == data` and `value != data` give: a stand-in for a value whose nodes are added when it is used.
+
+    To Python a Value never equals data, so that `size == 0` and `x in (0, None)` work whatever they are given.
+    """
+
+    __slots__ = ("_truth", "built")
+
+    def __init__(self, builder: Builder, build: Callable[[], Value], truth: bool) -> None:
+        self.builder, self._truth, self.built = builder, truth, functools.cache(build)
+
+    def __bool__(self) -> bool:
+        return self._truth
+
+    def __repr__(self) -> str:
+        return "<Value: a comparison with data>"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self.built(), name) if name in Value.__slots__ else object.__getattribute__(self, name)
 
 
 @dataclass(eq=False, slots=True, repr=False)

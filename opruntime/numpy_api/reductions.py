@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir import Builder, Value, arithmetic, dims, types
+from opruntime.ir import Builder, Value, dims, types
 from opruntime.numpy_api.dispatch import implements, operators, unsupported
 from opruntime.numpy_api.operands import along, apply, as_value, axis_list, listed
 from opruntime.ops.common import cast, int_vector, size_of, widen
@@ -42,7 +42,7 @@ def _extreme(name: str, b: Builder, a: Value, axis: Any = None, out: None = None
 def _truth(name: str, b: Builder, a: Value, axis: Any = None, out: None = None, keepdims: bool = False) -> Value:
     flags = cast(b, cast(b, a, types.BOOL), types.INT64)
     misses = _reduce(b, "sum", flags if name == "any" else 1 - flags, axis, keepdims)
-    return arithmetic.comparison(b.Greater(misses, 0) if name == "any" else b.Equal(misses, 0))
+    return b.Greater(misses, 0) if name == "any" else b.Equal(misses, 0)
 
 
 def _place(name: str, b: Builder, a: Value, axis: Any = None, out: None = None, *, keepdims: bool = False) -> Value:

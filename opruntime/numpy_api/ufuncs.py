@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error, UsageError
-from opruntime.ir import Builder, Value, arithmetic, types
+from opruntime.ir import Builder, Value, types
 from opruntime.numpy_api.dispatch import builder_for, call_function, implements, operators, unsupported
 from opruntime.numpy_api.operands import apply, as_value, promoted, promotes_as
 from opruntime.ops.common import cast
@@ -93,12 +93,11 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], keywords: Ma
     if others := keywords.keys() - {"dtype"}:
         raise unsupported(f"the keyword `{min(others)}` of {name}")
     b = builder_for(inputs)
-    *dtypes, result_dtype = _loop(ufunc, inputs, keywords.get("dtype"))
+    *dtypes, _ = _loop(ufunc, inputs, keywords.get("dtype"))
     if name.startswith("logical_"):
         dtypes = [types.BOOL] * len(inputs)
     operands = [as_value(b, x, dtype) for x, dtype in zip(inputs, dtypes)]
-    result = _COMPOSITES[name](b, *operands) if name in _COMPOSITES else apply(b, operators()[name], operands)
-    return arithmetic.comparison(result) if result_dtype == types.BOOL else result
+    return _COMPOSITES[name](b, *operands) if name in _COMPOSITES else apply(b, operators()[name], operands)
 
 
 def _loop(ufunc: np.ufunc, inputs: Sequence[Any], dtype: Any) -> tuple[np.dtype, ...]:

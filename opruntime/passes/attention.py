@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir import Builder, Dim, Node, Value, proofs, registry
+from opruntime.ir import Builder, Dim, Node, Value, own_operator, proofs, registry
 from opruntime.ir.types import FLOAT32
 from opruntime.ops.axes import elementwise
 from opruntime.ops.common import int_vector, sizes_of
@@ -224,7 +224,7 @@ class _Recogniser:
         if _unrepeated(k).dims[1] == _unrepeated(v).dims[1]:
             k, v = _unrepeated(k), _unrepeated(v)
         scale = logits.scale * q_scale * k_scale * more_scale
-        y = b.Attend(q, k, v, bias, scale=scale, softcap=logits.softcap, zeros_for=zeros_for)
+        y = own_operator(b, "Attend")(q, k, v, bias, scale=scale, softcap=logits.softcap, zeros_for=zeros_for)
         if y.dims == node.output.dims:
             return y
         return b.Reshape(y, b.Concat(b.Shape(node.operands[0], end=-1), [v.dims[-1]], axis=0), allowzero=1)

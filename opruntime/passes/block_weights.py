@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir import Builder, Graph, Node, Value, dims, shapes, types
+from opruntime.ir import Builder, Graph, Node, Value, dims, own_operator, shapes, types
 from opruntime.ir.graph import Metadata
 from opruntime.ir.packed import PackedArray
 from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
@@ -162,13 +162,15 @@ class _Reader:
             return None
         if node.op.name == "Gather":
             operands, attributes = self._packed(found)
-            return b.BlockQuantizedGather(inputs[1], *operands, **attributes)
+            return own_operator(b, "BlockQuantizedGather")(inputs[1], *operands, **attributes)
         a, attrs, is_flipped = inputs[0], node.attrs, bool(node.attrs.get("transB"))
         turns = found.axis == 0 or (found.axis is None and not is_flipped)
         operands, attributes = self._packed(found.transposed() if turns else found)
         level = 4 if self._source(found.node.operands[0]).name in self._rounding and not node.is_gradient else 0
         a = b.Transpose(a, perm=[1, 0]) if attrs.get("transA") else a
-        y = b.BlockQuantizedMatMul(a, *operands, **attributes, transB=int(turns != is_flipped), accuracy_level=level)
+        y = own_operator(b, "BlockQuantizedMatMul")(
+            a, *operands, **attributes, transB=int(turns != is_flipped), accuracy_level=level
+        )
         y = scaled(y, attrs.get("alpha", 1))
         return y + scaled(inputs[2], attrs["beta"]) if node.input(2) is not None and attrs["beta"] else y
 

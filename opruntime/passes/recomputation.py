@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 
-from opruntime.ir import Graph, Node, TensorType, Value
+from opruntime.ir import Graph, Node, TensorType, Value, own_operator
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
 
@@ -42,8 +42,9 @@ def recomputed(graph: Graph, forward: Collection[Node], sources: Sequence[Value]
         if value in own:
             return own[value]
         if value in kept:
-            is_tensor = isinstance(value.type, TensorType)
-            own[value] = b.After(copies[value], anchors.setdefault(segment, anchor)) if is_tensor else copies[value]
+            own[value] = copies[value]
+            if isinstance(value.type, TensorType):
+                own[value] = own_operator(b, "After")(own[value], anchors.setdefault(segment, anchor))
             return own[value]
         nodes = by_segment[segment]
         for node in needed_nodes(nodes, [value], [*own, *borders[segment]]):

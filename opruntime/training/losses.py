@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Builder, TensorType, Value, dims, shapes, types
+from opruntime.ir import Builder, TensorType, Value, dims, own_operator, shapes, types
 from opruntime.ops.common import cast, int_vector, size_of, widen
 from opruntime.training.optimizers import checked_setting
 
@@ -104,7 +104,9 @@ class CrossEntropy(BuiltInLoss):
         counts = b.Not(b.Equal(labels, IGNORED))
         labels = b.Where(counts, labels, 0)
         if not isinstance(scores.dims[axis], int):
-            labels = b.CheckBounds(labels, classes - 1, counted="a label", bound="the number of classes")
+            labels = own_operator(b, "CheckBounds")(
+                labels, classes - 1, counted="a label", bound="the number of classes"
+            )
         numbers = b.Reshape(b.Cast(b.Range(0, classes, 1), to=np.int32), along)
         picked = b.ReduceSum(b.Where(b.Equal(numbers, b.Cast(labels, to=np.int32)), shifted, 0), [axis])
         shares = b.Where(counts, b.Gather(listed, labels), 0) if listed else cast(b, counts, scores.dtype)

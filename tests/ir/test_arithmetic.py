@@ -128,14 +128,39 @@ def test_equality_with_anything_else_is_identity():
     assert (words != "pad").dtype == bool
 
 
-def test_a_comparison_is_not_a_python_bool():
+def test_to_python_a_value_is_true_and_equals_no_data():
     b = opruntime.Builder()
     x = b.input("x", np.float32, [2])
-    for condition in (x == 0, x != 0, x < 0, (x > 0) & (x <= 1)):
-        with pytest.raises(opruntime.Error, match="neither true nor false"):
-            bool(condition)
-    assert b.input("mask", bool, [2])
+    assert (x == 0, np.zeros(2) == x, np.array(["a"]) == x) == (False, False, False)
+    assert (x != 0, np.int64(0) != x) == (True, True)
+    assert x not in (0, None)
+    assert not b.nodes
+    is_zero, stop = x == 0, x > 0
+    assert (stop or None) is stop
+    assert (stop & is_zero) and b.input("mask", bool, [2])
+    graph = b.build(zero=is_zero, other=b.Not(is_zero))
+    assert not is_zero
+    assert [node.op.name for node in graph.nodes] == ["Equal", "Not"]
     opruntime.Builder.from_graph(opruntime.grad(b.build(y=b.Where(x != 0, x, 1)), "y", "x"))
+
+
+def test_a_comparison_serves_wherever_a_value_does():
+    def function(b, x):
+        data, inner = [0, 5], opruntime.Builder()
+        listed, data[1] = x == data, 3
+        then, otherwise = b.subgraph(), b.subgraph()
+        return [
+            listed,
+            b.call(inner.build(~inner.input("flags", bool, [2])), x != 0),
+            b.If(x[0] == 0, then_branch=then.build(x == 0), else_branch=otherwise.build(x != 0)),
+            np.squeeze(x == 0),
+            np.where(x == 0, True, x == 1),
+            (x == 0).astype(bool),
+            (x != 3) == True,  # noqa: E712
+            b.Concat([x[x == 0] == 0, x[1:] == 0], axis=0),
+        ]
+
+    assert [y.tolist() for y in run(function, np.float32([0, 3]))] == [[True, False]] * 8
 
 
 def test_weights_refuse_changes_and_copy_as_dicts():

@@ -209,7 +209,6 @@ def test_a_named_size_is_still_its_name():
         (lambda x: np.ones(3).__iadd__(x), "into an array"),
         (lambda x: np.pad(x, 1, "median"), "median"),
         (lambda x: x.reshape(-1, order="F"), "order 'F'"),
-        (lambda x: bool((x == 0).all()), "neither true nor false"),
     ],
 )
 def test_the_rest_is_a_type_error(use, message):

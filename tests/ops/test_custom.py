@@ -1,9 +1,14 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 
 import opruntime
 from opruntime import Error, custom_operator
+from opruntime.ir import registry
+from opruntime.ops import custom
 from tests.support import assert_close, assert_differentiates, make_graph, normal, run, run_graph
 
 X = normal(3, 4)
@@ -107,3 +112,10 @@ def test_no_pass_takes_a_vendors_operator_for_the_standard_one(name, kernels):
     graph = opruntime.load(onnx.parser.parse_model(text))
     assert opruntime.Session(graph, kernels=kernels).run(None, {"x": np.float32([1, 2])})[0].tolist() == [-6, -5]
     assert [(node.domain, node.op_type) for node in opruntime.to_onnx(graph).graph.node] == [("com.example", name)]
+
+
+def test_the_package_calls_no_method_that_a_custom_operator_can_take():
+    free = [op.op_type for op in registry.built_ins() if not custom._is_reserved(op.op_type)]
+    call = re.compile(rf"\.({'|'.join(free)})\(")
+    sources = Path(opruntime.__file__).parent.rglob("*.py")
+    assert not [(path.name, name) for path in sources for name in call.findall(path.read_text("utf-8"))]

@@ -6,7 +6,20 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Builder, Dim, TensorType, Type, Value, dims, proofs, register, shapes, types
+from opruntime.ir import (
+    Attribute,
+    Builder,
+    Dim,
+    TensorType,
+    Type,
+    Value,
+    dims,
+    own_operator,
+    proofs,
+    register,
+    shapes,
+    types,
+)
 from opruntime.kernels.precision import accumulator
 from opruntime.ops.attention.attend import check_operands, in_stages, positions, visible_keys
 from opruntime.ops.attention.heads import check_rank, head_size, heads_first, heads_last
@@ -139,7 +152,7 @@ def _expand(
         )
         y, scores = stages.y, [cast(b, stages[qk_matmul_output_mode], q.dtype)]
     else:
-        y = b.Attend(*wide, bias, *ranges, **settings)
+        y = own_operator(b, "Attend")(*wide, bias, *ranges, **settings)
     y = cast(b, y, q.dtype)
     return heads_last(b, y) if query.rank == 3 else y, k, v, *scores
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opruntime.ir import Builder, Dim, Graph, Node, Value, dims
+from opruntime.ir import Builder, Dim, Graph, Node, Value, dims, own_operator
 from opruntime.ir.registry import as_tuple
 from opruntime.ops.control.bodies import close, declare, split_captures
 from opruntime.ops.control.containers import loop_body
@@ -72,7 +72,9 @@ def counted_first(b: Builder, body: Graph, turns: Turns, most_rows: int) -> tupl
         count = b.Max(limit, 0)
     else:
         count = loop(b.Min(limit, most_rows + 1), is_counting=True)[-1]
-        count = b.CheckBounds(count, most_rows, counted="the trip count", bound="opruntime.limits.tensor_bytes")
+        count = own_operator(b, "CheckBounds")(
+            count, most_rows, counted="the trip count", bound="opruntime.limits.tensor_bytes"
+        )
     return loop(_as_size(b, count), is_counting=False)
 
 

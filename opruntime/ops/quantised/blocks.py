@@ -6,7 +6,20 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Builder, Dim, Node, Parameter, Schema, TensorType, Value, dims, register, shapes
+from opruntime.ir import (
+    Attribute,
+    Builder,
+    Dim,
+    Node,
+    Parameter,
+    Schema,
+    TensorType,
+    Value,
+    dims,
+    own_operator,
+    register,
+    shapes,
+)
 from opruntime.ir.schema import FLOATS, tensors
 from opruntime.ir.types import INT64, is_float
 from opruntime.kernels.block_quantisation import Layout, Matrix, packed_bytes
@@ -132,7 +145,7 @@ def _product_gradient(b: Builder, node: Node, dy: Value, wanted: Sequence[bool],
         )
     if wanted[0]:
         backward = {**node.attrs, "transB": 1 - node.attrs["transB"], "accuracy_level": 0}
-        shares[0] = b.BlockQuantizedMatMul(dy, *node.inputs[1:], **backward)
+        shares[0] = own_operator(b, "BlockQuantizedMatMul")(dy, *node.inputs[1:], **backward)
     return shares
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.formats.onnx.microsoft.signature import translation
-from opruntime.ir import Builder, Value, dims
+from opruntime.ir import Builder, Value, dims, own_operator
 from opruntime.ops.attention.attend import in_stages, positions, visible_keys
 from opruntime.ops.attention.heads import check_rank, heads_first, heads_last
 from opruntime.ops.common import cast, int_vector, reshape, scalar, shape_of, size_of, sizes_of
@@ -91,7 +91,7 @@ def _self_attention(
             k, v = b.Gather(used, 0), b.Gather(used, 1)
         present = [cache]
     stops = _causal_stops(b, q, k, offset) if unidirectional else None
-    y = b.Attend(q, k, v, _biases(b, q, k, mask, fill, bias), None, stops, scale=scale or None)
+    y = own_operator(b, "Attend")(q, k, v, _biases(b, q, k, mask, fill, bias), None, stops, scale=scale or None)
     return heads_last(b, y), *present
 
 
@@ -249,7 +249,7 @@ def _multi_head_attention(
     added = _biases(b, q, k, key_padding_mask, mask_filter_value, attention_bias)
     stops = _causal_stops(b, q, k, offset) if unidirectional else None
     if output_count < 4:
-        return heads_last(b, b.Attend(q, k, v, added, None, stops, scale=scale or None)), *present
+        return heads_last(b, own_operator(b, "Attend")(q, k, v, added, None, stops, scale=scale or None)), *present
     visible = visible_keys(b, k, None, stops)
     stages = in_stages(b, q, k, v, added, visible, scale=scale or None, softcap=0, zeros_for="nothing")
     return heads_last(b, stages.y), *present, cast(b, stages.masked, q.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.formats.onnx.microsoft.signature import Unsupported, translation
-from opruntime.ir import Builder, Value
+from opruntime.ir import Builder, Value, own_operator
 from opruntime.ops.attention.attend import in_stages, positions, visible_keys
 from opruntime.ops.attention.heads import check_rank, heads_first, heads_last
 from opruntime.ops.common import cast, int_vector, reshape, size_of, sizes_of
@@ -19,7 +19,9 @@ _PROBABILITIES = 2  # the value of qk_output that asks for them, and not for the
 
 def _in_table(b: Builder, places: Value, table: Value) -> Value:
     last = int_vector(b, [size_of(b, table, 0) - 1])
-    return b.CheckBounds(places, last, counted="a token's position", bound="the table of rotary embeddings")
+    return own_operator(b, "CheckBounds")(
+        places, last, counted="a token's position", bound="the table of rotary embeddings"
+    )
 
 
 def _counted_from(b: Builder, first: Value, length: int | Value) -> Value:
@@ -143,7 +145,7 @@ def _group_query_attention(
     # Each batch entry holds `tokens` after this step, of which `offsets` came before it.
     total = b.Reshape(cast(b, total_sequence_length, np.int64), [1])
     tokens = reshape(b, cast(b, seqlens_k, np.int64), batch) + 1
-    tokens = b.CheckBounds(tokens, total, counted="seqlens_k + 1", bound="total_sequence_length")
+    tokens = own_operator(b, "CheckBounds")(tokens, total, counted="seqlens_k + 1", bound="total_sequence_length")
     fresh = length if query_seqlens is None else reshape(b, cast(b, query_seqlens, np.int64), batch)
     offsets = b.Max(tokens - fresh, 0)
 
@@ -174,7 +176,9 @@ def _group_query_attention(
 
     bias, present = attention_bias, (k, v)
     if past_key is None or past_value is None:
-        offsets = b.CheckBounds(offsets, [0], counted="the number of earlier tokens", bound="the lack of a past")
+        offsets = own_operator(b, "CheckBounds")(
+            offsets, [0], counted="the number of earlier tokens", bound="the lack of a past"
+        )
     elif sliding_window_cache:
         # A step may need keys that it evicts, so the cache first grows, by as many rows as a step can evict.
         held = int_vector(b, [size_of(b, past_key, 2)])
@@ -183,11 +187,16 @@ def _group_query_attention(
         tokens, offsets = tokens - origins, offsets - origins
         growth = b.Max(local_window_size - held, 0) + b.Max(held - local_window_size, 0) + length
         k, v = _written(b, past_key, growth, k, offsets), _written(b, past_value, growth, v, offsets)
-        present = b.EvictRows(k, next_origins - origins, capacity), b.EvictRows(v, next_origins - origins, capacity)
+        present = (
+            own_operator(b, "EvictRows")(k, next_origins - origins, capacity),
+            own_operator(b, "EvictRows")(v, next_origins - origins, capacity),
+        )
         bias = bias and _columns_from(b, bias, origins, size_of(b, k, 2))
     else:
         held = int_vector(b, [size_of(b, past_key, 2)])
-        offsets = b.CheckBounds(offsets, held, counted="the number of earlier tokens", bound="the length of past_key")
+        offsets = own_operator(b, "CheckBounds")(
+            offsets, held, counted="the number of earlier tokens", bound="the length of past_key"
+        )
         growth = b.Max(total - held, 0)
         k, v = present = _written(b, past_key, growth, k, offsets), _written(b, past_value, growth, v, offsets)
         if bias is not None or qk_output:
@@ -201,7 +210,7 @@ def _group_query_attention(
     sinks = head_sink or (b.constant(np.zeros(num_heads, q.dtype)) if smooth_softmax == 1 else None)
     zeros_for = "nothing" if starts is None else "blind"  # padding may lie more than a window past the last token
     settings: dict[str, Any] = {"scale": scale or None, "softcap": softcap, "zeros_for": zeros_for}
-    y = b.Attend(q, k, v, bias, starts, stops, sinks, **settings)
+    y = own_operator(b, "Attend")(q, k, v, bias, starts, stops, sinks, **settings)
     # Exporters leave the cache's head size open, so the result takes its shape from the queries.
     y = reshape(b, b.Transpose(y, perm=[0, 2, 1, 3]), batch, length, num_heads * size_of(b, q, 3))
     if output_count < 4 or not qk_output:

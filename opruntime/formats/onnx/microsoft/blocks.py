@@ -7,7 +7,7 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.formats.onnx.microsoft.signature import translation
-from opruntime.ir import Builder, Value, dims, shapes, types
+from opruntime.ir import Builder, Value, dims, own_operator, shapes, types
 from opruntime.kernels import block_quantisation
 from opruntime.kernels.block_quantisation import Layout
 from opruntime.kernels.casting import bit_width
@@ -54,7 +54,9 @@ def _matmul_n_bits(
     if data.const is not None and data.const.size == 0:  # a projection that is left out
         y = b.Expand(b.constant(0, dtype=a.dtype), b.Concat(b.Shape(a, end=-1), np.array([N]), axis=0))
     elif g_idx is None:
-        y = b.BlockQuantizedMatMul(a, data, scales, zero_points, **vars(layout), accuracy_level=accuracy_level)
+        y = own_operator(b, "BlockQuantizedMatMul")(
+            a, data, scales, zero_points, **vars(layout), accuracy_level=accuracy_level
+        )
     else:
         y = _by_group(b, layout, a, data, scales, zero_points, g_idx)
     if bias is not None and bias.has_rank:
@@ -93,7 +95,7 @@ def _by_group(
     a = b.CheckShape(a, b.Concat(b.Shape(a, end=-1), np.array([length]), axis=0))
     a = b.Gather(b.Pad(a, [0, 1], None, [-1]) if columns.size > length else a, columns, axis=-1)
     attributes = {**vars(layout), "shape": (rows, columns.size), "block_size": size}
-    return b.BlockQuantizedMatMul(a, reordered(data, length, columns), scales, zeros, **attributes)
+    return own_operator(b, "BlockQuantizedMatMul")(a, reordered(data, length, columns), scales, zeros, **attributes)
 
 
 @translation("MatMulBnb4")
@@ -122,7 +124,9 @@ def _matmul_bnb4(
     packed, size = _weight(b, block_quantisation.pack(values.reshape(N, K), 4), data), math.gcd(K, block_size)
     if size != block_size:
         absmax = b.Gather(b.Reshape(absmax, [-1]), b.Div(b.Range(0, N * K, size), block_size))
-    return b.BlockQuantizedMatMul(a, packed, absmax, shape=(N, K), block_size=size, levels=flat.levels, transB=transB)
+    return own_operator(b, "BlockQuantizedMatMul")(
+        a, packed, absmax, shape=(N, K), block_size=size, levels=flat.levels, transB=transB
+    )
 
 
 @translation("GatherBlockQuantized")
@@ -158,7 +162,9 @@ def _gather_block_quantized(
             zero_points = b.constant(np.zeros((shape[0], count), np.uint8))
         data = _repacked(b, data)
     layout = Layout((shape[0], math.prod(shape[1:])), bits, block_size)
-    y = b.BlockQuantizedGather(indices, _before_reshaping(data), scales, zero_points, **vars(layout), fills_outside=1)
+    y = own_operator(b, "BlockQuantizedGather")(
+        indices, _before_reshaping(data), scales, zero_points, **vars(layout), fills_outside=1
+    )
     return y if len(shape) == 2 else b.Reshape(y, b.Concat(shape_of(b, indices), np.array(shape[1:]), axis=0))
 
 

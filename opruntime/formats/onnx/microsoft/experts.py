@@ -12,7 +12,7 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.formats.onnx.microsoft.signature import Unsupported, translation
-from opruntime.ir import Builder, Value, shapes
+from opruntime.ir import Builder, Value, own_operator, shapes
 from opruntime.ir.types import INT64
 from opruntime.ops.common import cast, shape_of
 from opruntime.ops.control.bodies import close
@@ -230,7 +230,7 @@ def _quantised_moe(
         }
 
         def product(b: Builder, rows: Value, expert: int) -> Value:
-            return b.BlockQuantizedMatMul(rows, *parts[expert], **attributes)
+            return own_operator(b, "BlockQuantizedMatMul")(rows, *parts[expert], **attributes)
 
         return _with_bias(b, product, bias, experts, columns)
 
