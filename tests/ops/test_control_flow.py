@@ -19,7 +19,7 @@ def loop(b, limit, condition, initial, step):
     body = b.subgraph()
     iteration, proceed = body.input("i", np.int64, []), body.input("proceed", np.bool_, [])
     stop, *outputs = step(body, iteration, *(body.input(f"v{i}", x.type) for i, x in enumerate(initial)))
-    return b.Loop(limit, condition, *initial, body=body.build(proceed if stop is None else stop, *outputs))
+    return b.Loop(limit, condition, *initial, body=body.build(stop or proceed, *outputs))
 
 
 def branch(b, condition, then, otherwise):
