@@ -22,6 +22,12 @@ def as_stored(r: Lowering, view: View) -> View:
     return view if half is None else half.restride(view.dims, view.strides, view.offset)
 
 
+def before_widening(r: Lowering, view: View) -> View:
+    """The cells of the 16-bit weight that this one is a cast of, or else the view."""
+    half = _before_widening(r, view.buffer) if view.buffer.is_constant and view.buffer.data is None else None
+    return view if half is None else half.restride(view.dims, view.strides, view.offset)
+
+
 def _before_widening(r: Lowering, buffer: Buffer) -> View | None:
     """The 16-bit weight that the setup would cast into this buffer, which is then never made."""
     drafts = (draft for draft in reversed(r.drafts.setup) if isinstance(draft, FusedDraft))

@@ -4,6 +4,7 @@ Inside, images are (batch, spatial..., contiguous channels).
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from opruntime.codegen.kinds.borders import BorderArguments
@@ -61,7 +62,7 @@ def convolve(
     """By stencil if it is depthwise, in Winograd's form where that pays, and otherwise by the direct sum.
 
     w is (groups, taps..., inputs in a group, outputs in a group). With `mends_border` the padding adds nothing to a
-    sum even where a weight is not finite. Winograd's form hands such a run to the NumPy tier in any case.
+    sum even where a weight is not finite.
     """
     groups, *sizes, inputs, outputs = w.dims
     _require_fit(r, x, w, windows, target.dims[0])
@@ -73,10 +74,9 @@ def convolve(
         weights = w.permute([*range(1, len(sizes) + 1), 0])
         slide(r, "weighted", x, windows, target, weights, _with_bias(r, target, bias), border)
         return
-    side = winograd.choose_patch(r, x, w, windows, [r.estimate(size) for size in target.dims[:-1]])
-    if groups == 1 and side is not None and narrow_tile_for(r, w, 1) is None:
-        weights = w.permute(range(1, w.rank))
-        winograd.convolve(r, r.contiguous_last(x), weights, windows, target, side, _with_bias(r, target, bias))
+    if groups == 1 and narrow_tile_for(r, w, 1) is None and (form := winograd.choose_form(r, w, windows, target)):
+        weights, expression = w.permute(range(1, w.rank)), functools.partial(_with_bias, r, bias=bias)
+        winograd.convolve(r, form, r.contiguous_last(x), weights, windows, target, expression, not mends_border)
         return
     grouped = target.split(target.rank - 1, groups, outputs).move_axis(-2, 0)
     if bias is not None:

@@ -3,6 +3,7 @@
 from opruntime.ir import Node
 from opruntime.lowering.context import Lowering
 from opruntime.lowering.expressions import Pending, apply, load
+from opruntime.lowering.launchers import winograd
 from opruntime.lowering.launchers.products import multiply, pack
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.convolution import grouped_weights, image, window_cells, with_padding
@@ -19,6 +20,10 @@ def _weight_gradient(r: Lowering, node: Node) -> View:
     rank, inputs, outputs = len(windows), sizes[1], sizes[0] // groups
     r.require_same([x.dims[-1], dy.dims[-1]], [groups * inputs, groups * outputs])
     r.require_same(sizes[2:], [window.size for window in windows])
+    if groups == 1 and (form := winograd.choose_gradient_form(r, x, windows, dy)):
+        result = r.allocate(x.dtype, sizes, [*range(1, rank + 2), 0])
+        winograd.weight_gradient(r, form, x, dy, windows, result.move_axis(0, -1))
+        return result
     x, inside = with_padding(r, x, windows)
 
     # `cells` is (groups, pixels..., taps..., inputs) and `dy` is (groups, pixels..., outputs).
