@@ -253,6 +253,7 @@ def _generated_code(draft, tally):
     with (
         mock.patch.object(compiler, "load_all", counted_load),
         mock.patch.object(machine, "current", lambda: target),
+        mock.patch.object(machine, "why_unsupported", lambda _: None),  # four lanes are no real processor
         mock.patch.object(language.Function, "intrinsic", _in_host_instructions),
         mock.patch.object(schedules, "TASK_CYCLES", task_cycles),
         mock.patch.object(program, "TINY", 0),
