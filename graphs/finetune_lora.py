@@ -73,6 +73,7 @@ if __name__ == "__main__":
     print(f"The loss fell from {losses[0]:.3f} to {losses[-1]:.3f}.")
     print(f"The model is in {SAVED}, which has {Path(SAVED).stat().st_size / 1e6:.0f} MB. ONNX Runtime answers:")
 
+    onnxruntime.set_default_logger_severity(3)  # it warns whenever it copies a cache
     before, after = (onnxruntime.InferenceSession(path) for path in (folder / "model.onnx", SAVED))
     for question in FACTS:
         print(f"{question}\n  before: {answer(before, tokenizer, question)!r}")

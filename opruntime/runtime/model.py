@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opruntime import cache, limits
-from opruntime.ir import Graph, Value
+from opruntime.ir import Graph, Value, types
+from opruntime.ir.dims import Atom
 from opruntime.kernels import digests, mapped_files, memory, references
 from opruntime.runtime.plan.constants import Constants
 
@@ -89,10 +90,25 @@ class Model:
 class _Fingerprinter(pickle.Pickler):
     """Writes down what decides a graph's plans, with digests in place of arrays. Nothing ever reads it back."""
 
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.fast = True  # pickle's memo would tell equal objects from identical ones, which decides nothing
+        self._seen: dict[int, tuple[Any, Any]] = {}
+        """By `id`: an array, kept so that no other takes that number, and its digest."""
+        self._unknowns: dict[Atom, int] = {}
+
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, np.ndarray):
-            data = item.tolist() if item.dtype.hasobject else digests.of_bytes(memory.of(item))
-            return tuple, ((item.dtype, item.shape, item.strides, data),)
+            if id(item) not in self._seen:
+                self._seen[id(item)] = (
+                    item,
+                    item.tolist() if item.dtype.hasobject else digests.of_bytes(memory.of(item)),
+                )
+            return tuple, ((item.dtype, item.shape, item.strides, self._seen[id(item)][1]),)
+        if isinstance(item, np.dtype):
+            return str, (types.onnx_name(item),)
+        if isinstance(item, Atom) and item.name is None and not item.function:
+            return int, (self._unknowns.setdefault(item, len(self._unknowns)),)
         return (tuple, (_outline(item),)) if isinstance(item, Graph) else NotImplemented
 
 
@@ -103,7 +119,7 @@ def _outline(graph: Graph) -> tuple[Any, ...]:
         return [None if value is None else value.name for value in values]
 
     given = [(value.name, value.type, value.contents) for value in (*graph.inputs, *graph.constants)]
-    nodes = [(n.op, names(n.inputs), n.attrs, n.name, names(n.outputs), n.is_gradient) for n in graph.nodes]
+    nodes = [(n.op.name, names(n.inputs), n.attrs, n.name, names(n.outputs), n.is_gradient) for n in graph.nodes]
     properties = graph.metadata.fields.get("metadata_props")  # they say which products may round
     return len(graph.inputs), given, nodes, names(graph.outputs), graph.defaults, properties
 

@@ -171,3 +171,15 @@ def test_ctrl_c_in_a_weak_references_callback_is_not_lost():
         watcher = weakref.ref(target := np.zeros(1), interrupt)
         del target
         assert watcher() is None
+
+
+def test_a_fingerprint_tells_equal_sizes_apart_but_not_equal_objects():
+    def fingerprint(share_sizes, share_names):
+        b, shape = opruntime.Builder(), opruntime.ir.TensorType(np.float32, [None])
+        x, y = b.input("x", shape), b.input("y", shape if share_sizes else opruntime.ir.TensorType(np.float32, [None]))
+        for _ in range(20):
+            b.node_name = "layer" if share_names else "".join(["lay", "er"])
+            x = x + y
+        return opruntime.runtime.model.Model(b.build(x))._fingerprint
+
+    assert fingerprint(True, True) == fingerprint(True, False) != fingerprint(False, True)
