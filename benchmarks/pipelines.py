@@ -30,7 +30,7 @@ def measure(name: str, quick: bool) -> Row:
     return compare(name, ours, peers, SCHEDULE.shortened(quick), error_of=_error)
 
 
-BENCHMARK = command.Benchmark("scikit-learn pipelines", "none below 0.25×", PIPELINES, measure)
+BENCHMARK = command.Benchmark("scikit-learn pipelines", "none below 1×", PIPELINES, measure)
 
 if __name__ == "__main__":
     command.main(__doc__, BENCHMARK)

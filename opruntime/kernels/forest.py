@@ -50,6 +50,22 @@ class Votes:
     weights: np.ndarray
 
 
+@dataclass(frozen=True)
+class WalkTables:
+    """A forest for generated code, in which every test is `cell <= threshold`."""
+
+    columns: np.ndarray
+    """For each cell that tests read, twice its feature, plus 1 if a NaN is to be read as -inf, and so pass."""
+    nodes: np.ndarray
+    """A row of int32 for each: the next node if its test fails and if it passes, its cell, and last its threshold.
+    A node is named by the place of its first word, and a leaf leads back to itself."""
+    roots: np.ndarray
+    depth: int
+    weights: np.ndarray
+    voted: np.ndarray | None
+    """Each leaf's target, if it has one weight."""
+
+
 class Forest:
     """Calling it gives [rows, targets] in float64. `members` pairs each BRANCH_MEMBER node with each of its values.
 
@@ -74,38 +90,79 @@ class Forest:
         _check_range(roots, count, "a tree's root does not exist")
         _check_range(features, np.iinfo(np.int32).max, "a feature's number is out of range")
         self._depth = _depth(children, leaf)
-        self._width = int(features[~leaf].max(initial=-1)) + 1
+        self.width = int(features[~leaf].max(initial=-1)) + 1
 
         negated = np.isin(modes, [Mode.BRANCH_GT, Mode.BRANCH_GTE, Mode.BRANCH_NEQ])
-        self._roots = 2 * roots
+        self._roots, self.trees = 2 * roots, len(roots)
         self._next = 2 * np.where(negated[:, None], children[:, ::-1], children).ravel()
         self._is_branch, self._features = (~leaf).repeat(2), features.repeat(2)
         self._nan_passes = (((nodes.missing_is_true != 0) | (modes == Mode.BRANCH_NEQ)) != negated).repeat(2)
-        self._thresholds = _inclusive_thresholds(nodes)
+        thresholds = _inclusive_thresholds(nodes.thresholds, np.isin(modes, [Mode.BRANCH_LT, Mode.BRANCH_GTE]))
+        self._thresholds = {dtype: each.repeat(2) for dtype, each in thresholds.items()}
 
         equal = np.flatnonzero(np.isin(modes, [Mode.BRANCH_EQ, Mode.BRANCH_NEQ]))
         owners, values = np.concatenate([members[0], equal]), np.concatenate([members[1], nodes.thresholds[equal]])
         self._tests_set = (~leaf & (modes >= Mode.BRANCH_EQ)).repeat(2)
         self._has_sets, self._value_codes, self._radix = self._tests_set.any(), KeyIndex(values), len(values) + 1
         self._members = KeyIndex(2 * owners * self._radix + self._value_codes(values))
-        self._tally = _Tally(votes, leaf, targets, aggregate, len(roots))
+        self._sets = owners, values
+        self.tally = _Tally(votes, leaf, targets, aggregate, len(roots))
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        if x.shape[1] < self._width:
-            raise Error(f"the trees read {self._width} features, but X has {x.shape[1]}")
+        if x.shape[1] < self.width:
+            raise Error(f"the trees read {self.width} features, but X has {x.shape[1]}")
         x = np.ascontiguousarray(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
-        out = memory.empty((len(x), self._tally.targets), FLOAT64)
+        out = memory.empty((len(x), self.tally.targets), FLOAT64)
 
         def predict(part: slice) -> None:
             rows, totals = x[part], out[part]
             step, has_nan = _WALKS // len(rows), bool(np.isnan(rows).any())
-            self._tally.start(totals)
+            self.tally.start(totals)
             for first in range(0, len(self._roots), step):
-                self._tally.add(totals, self._walk(rows, self._roots[first : first + step], has_nan))
-            self._tally.finish(totals)
+                self.tally.add(totals, self._walk(rows, self._roots[first : first + step], has_nan))
+            self.tally.finish(totals)
 
         parallel_for(len(x), predict, len(x) * len(self._roots) * self._depth, _ROWS)
         return out
+
+    def walk_tables(self, dtype: np.dtype, together: int, lanes: int) -> WalkTables | None:
+        """Trees that give no vote fill up the last group of `together`, and rows of weights fill whole `lanes`."""
+        children, features, nan_passes = self._next.reshape(-1, 2) // 2, self._features[::2], self._nan_passes[::2]
+        count, is_set, thresholds = len(children), self._tests_set[::2], self._thresholds[dtype][::2]
+        # A set becomes a chain, in rising order, of `x <= value`, each followed by `x < value` if it passes.
+        owners, values = (each[~np.isnan(self._sets[1])] for each in self._sets)
+        order = np.lexsort((values, owners))
+        owners, values = owners[order], values[order]
+        links, outside, inside = count + np.arange(len(owners)), *children[owners].T
+        is_first, is_last = np.diff(owners, prepend=-1) != 0, np.diff(owners, append=-1) != 0
+        entries = children[:, 0].copy()
+        entries[owners[is_first]] = links[is_first]
+        heads = children.copy()
+        if (np.isnan(thresholds) & nan_passes & self._is_branch[::2] & ~is_set).any():
+            return None
+        # A set's own node only sends on a NaN that passes: it fails `x <= inf`, where all else enters the chain.
+        heads[is_set] = np.stack([np.where(nan_passes, children[:, 1], children[:, 0]), entries], 1)[is_set]
+        silent = count + 2 * len(owners)
+        children = np.concatenate(
+            [
+                heads,
+                np.stack([np.where(is_last, outside, links + 1), links + len(owners)], 1),
+                np.stack([inside, outside], 1),
+                [[silent] * 2],
+            ]
+        )
+        bounds = (_inclusive_thresholds(values, strict)[dtype] for strict in (False, True))
+        thresholds = np.concatenate([np.where(is_set, np.inf, thresholds), *bounds, [0]]).astype(dtype)
+        reads = np.concatenate([2 * features + (nan_passes & ~is_set), np.tile(2 * features[owners], 2), [0]])
+        columns, cells = np.unique(reads, return_inverse=True)
+        nodes = np.zeros((len(children), 4 if dtype == FLOAT32 else 8), np.int32)
+        if nodes.size >= 2**31:
+            return None
+        nodes[:, :2], nodes[:, 2], nodes.view(dtype)[:, -1] = children * nodes.shape[1], cells, thresholds
+        roots = np.append(self._roots // 2, [silent] * (-self.trees % together if self.trees else 1)) * nodes.shape[1]
+        depth = self._depth * (int(np.bincount(owners).max(initial=-1)) + 2)
+        weights, voted = self.tally.padded(len(nodes), lanes)
+        return WalkTables(columns.astype(np.int64), nodes, roots.astype(np.int32), depth, weights, voted)
 
     def _walk(self, x: np.ndarray, roots: np.ndarray, has_nan: bool) -> np.ndarray:
         """The leaf that each row reaches in each tree, as [trees, rows]."""
@@ -148,18 +205,26 @@ class _Tally:
     def __init__(self, votes: Votes, leaf: np.ndarray, targets: int, aggregate: str, trees: int) -> None:
         _check_range(votes.leaves, len(leaf), "a weight belongs to a leaf that does not exist")
         _check_range(votes.targets, targets, f"a weight belongs to none of the {targets} targets")
-        self.targets, self._divisor = targets, max(trees, 1) if aggregate == "AVERAGE" else 1
-        self._combine: np.ufunc = {"MIN": np.fmin, "MAX": np.fmax}.get(aggregate, np.add)
-        self._nothing = 0.0 if self._combine is np.add else np.nan
+        self.targets, self.divisor = targets, max(trees, 1) if aggregate == "AVERAGE" else 1
+        self.combine: np.ufunc = {"MIN": np.fmin, "MAX": np.fmax}.get(aggregate, np.add)
+        self._nothing = 0.0 if self.combine is np.add else np.nan
         # In a boosted ensemble each leaf votes for one target, and a table of every target would be nearly all zeros.
-        single = targets > 1 and self._combine is np.add and np.bincount(votes.leaves).max(initial=0) <= 1
+        single = targets > 1 and self.combine is np.add and np.bincount(votes.leaves).max(initial=0) <= 1
         self._targets = np.zeros(len(leaf), np.intp) if single else None
         self._weights = memory.empty((len(leaf), 1 if single else targets), FLOAT64)
         self._weights[...] = self._nothing
         cells = votes.leaves if single else votes.leaves * targets + votes.targets
-        self._combine.at(self._weights.ravel(), cells, votes.weights.astype(FLOAT64))
+        self.combine.at(self._weights.ravel(), cells, votes.weights.astype(FLOAT64))
         if self._targets is not None:
             self._targets[votes.leaves] = votes.targets
+
+    def padded(self, nodes: int, lanes: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """The weights and their targets, for more nodes."""
+        count, width = self._weights.shape
+        weights = np.pad(
+            self._weights, [(0, nodes - count), (0, -width % lanes * (width > 1))], constant_values=self._nothing
+        )
+        return weights, None if self._targets is None else np.pad(self._targets, (0, nodes - count)).astype(np.int32)
 
     def start(self, totals: np.ndarray) -> None:
         totals[...] = self._nothing
@@ -172,11 +237,11 @@ class _Tally:
         step = max(1, _WALKS // totals.size)
         for first in range(0, len(leaves), step):
             weights = self._weights.take(leaves[first : first + step], axis=0, mode="wrap")
-            self._combine(totals, self._combine.reduce(weights, axis=0), out=totals)
+            self.combine(totals, self.combine.reduce(weights, axis=0), out=totals)
 
     def finish(self, totals: np.ndarray) -> None:
-        if self._combine is np.add:
-            totals /= self._divisor
+        if self.combine is np.add:
+            totals /= self.divisor
         else:
             totals[np.isnan(totals)] = 0
 
@@ -199,12 +264,11 @@ def _depth(children: np.ndarray, leaf: np.ndarray) -> int:
     return depth
 
 
-def _inclusive_thresholds(nodes: Nodes) -> dict[np.dtype, np.ndarray]:
-    """For each dtype of X, the largest value that passes each state's test."""
-    given = nodes.thresholds.astype(FLOAT64)
-    strict = np.isin(nodes.modes, [Mode.BRANCH_LT, Mode.BRANCH_GTE])
+def _inclusive_thresholds(thresholds: np.ndarray, strict: np.ndarray | bool) -> dict[np.dtype, np.ndarray]:
+    """For each dtype of X, the largest value that passes each test."""
+    given = thresholds.astype(FLOAT64)
     with np.errstate(all="ignore"):
         wide = np.where(strict, np.where(given == -np.inf, np.nan, np.nextafter(given, -np.inf)), given)
         narrow = wide.astype(FLOAT32)
         narrow = np.where(narrow > wide, np.nextafter(narrow, np.float32(-np.inf)), narrow)
-    return {FLOAT64: wide.repeat(2), FLOAT32: narrow.repeat(2)}
+    return {FLOAT64: wide, FLOAT32: narrow}

@@ -26,6 +26,11 @@ def sampled_shape(image: Sequence[Dim], grid: Sequence[Dim]) -> tuple[Dim, ...]:
     return (shapes.same_size(image[0], grid[0], "the batch sizes of X and the grid"), image[1], *grid[1:-1])
 
 
+def in_cells(coordinate: Any, length: Any, align_corners: int) -> Any:
+    """A place between -1 and 1 as one that counts cells. It takes arrays or values."""
+    return (coordinate + 1) / 2 * (length - 1) if align_corners else ((coordinate + 1) * length - 1) / 2
+
+
 def tap_weights(fraction: Any, mode: str) -> dict[int, Any]:
     """The weight of each cell, by its offset from the one at or before the position. It takes arrays or values."""
     if mode == "linear":
@@ -59,7 +64,9 @@ def weighted_rows(rows: np.ndarray, sources: np.ndarray, weights: np.ndarray) ->
     return csr_array((weights.ravel(), sources.ravel(), starts), shape=(points, len(rows))) @ rows
 
 
-def grid_sample(x: np.ndarray, grid: np.ndarray, *, mode: str, padding_mode: str, align_corners: int) -> np.ndarray:
+def grid_sample(
+    x: np.ndarray, grid: np.ndarray, *, mode: str, padding_mode: str, align_corners: int, normalized: int
+) -> np.ndarray:
     out = memory.empty(sampled_shape(x.shape, grid.shape), x.dtype)  # type: ignore[arg-type]
     if not out.size:
         return out
@@ -80,7 +87,7 @@ def grid_sample(x: np.ndarray, grid: np.ndarray, *, mode: str, padding_mode: str
     def sample(part: slice) -> None:
         for group, run in blocks[part]:
             block, table = points[group, run], rows[group].reshape(-1, channels)
-            sources, weights = _taps(block, lengths, mode, padding_mode, align_corners)
+            sources, weights = _taps(block, lengths, mode, padding_mode, align_corners, normalized)
             sources += np.arange(0, len(table), cells, dtype=sources.dtype)[:, None]
             by_point = sources.reshape(len(sources), -1).T
             if weights is None:
@@ -94,15 +101,15 @@ def grid_sample(x: np.ndarray, grid: np.ndarray, *, mode: str, padding_mode: str
 
 
 def _taps(
-    points: np.ndarray, lengths: Sequence[int], mode: str, padding_mode: str, align_corners: int
+    points: np.ndarray, lengths: Sequence[int], mode: str, padding_mode: str, align_corners: int, normalized: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The cells that each point reads and their weights, both [taps, images, points]."""
     sources: Any = np.zeros((1, 1, 1), np.intp)
     weights: Any = np.ones((1, 1, 1), points.dtype)
     cells = math.prod(lengths)
     for axis, length in enumerate(lengths):
-        shifted = points[..., -1 - axis] + 1
-        position = shifted / 2 * (length - 1) if align_corners else (shifted * length - 1) / 2
+        position = points[..., -1 - axis]
+        position = in_cells(position, length, align_corners) if normalized else position
         position = position.clip(-FARTHEST, FARTHEST)
         if mode == "nearest":
             along = np.rint(position).astype(np.int32)[None]

@@ -126,3 +126,66 @@ def test_gather_elements(shape, picked, axis):
 def test_gather_nd(picked, batch):
     x, indices = normal(4, 5, 17, dtype=np.float32), indices_into(4, *picked)
     agree(lambda b, x, i: b.GatherND(x, i, batch_dims=batch), x, indices, dynamic=[False])
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "count"), [((9000,), 0, 9001), ((3, 15), 1, 33), ((70, 81), 0, 400), ((2, 900, 17), 1, 90)]
+)
+def test_scatter_elements_takes_repeated_indices_in_order(shape, axis, count, reduction):
+    picked = (*shape[:axis], count, *shape[axis + 1 :])
+    x, updates, indices = (
+        normal(*shape, dtype=np.float32),
+        normal(*picked, dtype=np.float32),
+        indices_into(shape[axis], *picked),
+    )
+    runs = np.abs(indices.take([0], -1) + 1).clip(0, shape[axis] - 1).repeat(picked[-1], -1)
+    for each in (indices, np.sort(indices % shape[axis], axis), runs):
+        agree(
+            lambda b, *inputs: b.ScatterElements(*inputs, axis=axis, reduction=reduction),
+            x,
+            each,
+            updates,
+            dynamic=[True],
+        )
+
+
+def test_scatter_elements_at_broadcast_indices_into_zeros():
+    def scatter(b, indices, updates):
+        return b.ScatterElements(
+            b.Expand(np.float32(0), b.Shape(updates)), b.Expand(indices, b.Shape(updates)), updates, reduction="max"
+        )
+
+    agree(scatter, indices_into(9, 9, 1), normal(9, 17, dtype=np.float32))
+
+
+@pytest.mark.parametrize("bad", [-(2**62), 36, 2**40])
+def test_a_bad_index_of_a_single_cell_is_an_error(bad):
+    x, indices = normal(1, 1, 3, 6, dtype=np.float32), np.arange(18).reshape(1, 1, 3, 6)
+
+    def unpool(b, x, indices):
+        return b.MaxUnpool(x, indices, kernel_shape=[2, 1], strides=[2, 1])
+
+    agree(unpool, x, indices * 2)
+    indices = indices % 3
+    indices.flat[5] = bad
+    for function in (
+        unpool,
+        lambda b, x, i: b.GatherElements(x, i, axis=3),
+        lambda b, x, i: b.ScatterElements(x, i, x, axis=2),
+    ):
+        with pytest.raises(opruntime.Error, match=r"out of range|must lie in"):
+            run(function, x, indices, kernels="auto")
+
+
+@pytest.mark.parametrize(
+    ("image", "block", "attributes", "windows"),
+    [
+        ([5, 17], [3, 3], {"pads": [1] * 4}, 85),
+        ([7, 9], [2, 3], {"strides": [2, 3], "dilations": [3, 1], "pads": [4, 0, 0, 2]}, 12),
+        ([9], [2], {}, 8),
+    ],
+)
+def test_col2im(image, block, attributes, windows):
+    x = normal(2, 3 * np.prod(block), windows, dtype=np.float32)
+    agree(lambda b, x: b.Col2Im(x, image, block, **attributes), x, tolerance=1e-6, dynamic=[False])

@@ -50,3 +50,7 @@ def test_trilu(diagonal):
 def test_one_hot_leaves_out_indices_beyond_its_depth(axis):
     indices = np.append(integers(-20, 20, 32), 2**32)
     agree(lambda b, i, values: b.OneHot(i, np.array(17), values, axis=axis), indices, np.float32([-1, 3]))
+
+
+def test_tile_of_integers():
+    agree(lambda b, x: b.Tile(x, [2, 3]), integers(0, 99, 9, 17))

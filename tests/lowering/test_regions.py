@@ -22,7 +22,7 @@ def floats(*shape):
 
 
 def lowered(graph):
-    return lower_region(graph.nodes, graph.outputs, set(graph.outputs), {}, machine.current(), Assumptions(), {})
+    return lower_region(graph.nodes, graph.outputs, set(graph.outputs), {}, machine.current(), Assumptions())
 
 
 def kernels_of(launches):
@@ -50,14 +50,14 @@ def test_a_refused_node_ends_only_what_depends_on_it():
     [
         (lambda b, x: b.Relu(x), floats(3), None),
         (lambda b, x: b.Det(x), floats(3, 3), "no generated kernel"),
-        (lambda b, x: b.Exp(x), np.ones(3), "no generated kernel for float64"),
+        (lambda b, x: b.Transpose(x), np.ones(3, np.complex64), "no generated kernel for complex64"),
         (lambda b, x: b.Relu(x), floats(*[1] * 13), "a tensor of more than 12 axes"),
         (lambda b, x: b.Relu(x), floats(0, 3), "an empty tensor"),
         (lambda b, x: b.Cast(x, to=np.float16), np.ones(3), "a cast from float64 to 16 bits"),
     ],
 )
 def test_a_refusal_says_why(function, x, why):
-    assert why_not_generated(make_graph(function, x)[0].outputs[0].producer, Assumptions(), {}) == why
+    assert why_not_generated(make_graph(function, x)[0].outputs[0].producer, Assumptions()) == why
 
 
 @pytest.mark.parametrize(("name", "message"), [("Rellu", "no operator 'Rellu'"), ("Relu", "already has")])
@@ -102,9 +102,9 @@ CASES = {
 @pytest.mark.parametrize("switch", CASES)
 def test_each_optimisation_changes_the_launches_and_not_the_result(monkeypatch, switch):
     def outline():
-        nodes = [node for node in graph.nodes if why_not_generated(node, Assumptions(), {}) is None]
+        nodes = [node for node in graph.nodes if why_not_generated(node, Assumptions()) is None]
         made = [value for node in nodes for value in node.outputs if value in graph.outputs]
-        region = lower_region(nodes, made, made, {}, machine.current(), Assumptions(), {})
+        region = lower_region(nodes, made, made, {}, machine.current(), Assumptions())
         return [(type(launch.kernel).__name__, len(launch.writes)) for launch in region.launches]
 
     graph, feeds = make_graph(*CASES[switch])

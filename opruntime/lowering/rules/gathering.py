@@ -1,4 +1,4 @@
-"""The gathers and scatters, and Range, which so often makes their indices."""
+"""The gathers, and Range, which so often makes their indices."""
 
 import functools
 from collections.abc import Sequence
@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from opruntime.codegen.fusion import access
-from opruntime.codegen.kinds.lookup import Lookup, LookupArguments, Scatter, ScatterArguments, ScatterSchedule
+from opruntime.codegen.kinds.lookup import Lookup, LookupArguments
 from opruntime.codegen.recipes import Progression
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.dims import Dim
-from opruntime.ir.types import is_float
 from opruntime.lowering.context import Lowering
-from opruntime.lowering.launch import Launch
 from opruntime.lowering.launchers.rows import long_axes, produce_rows
 from opruntime.lowering.registry import ELEMENTS, NUMBERS, lowers, unless
 from opruntime.lowering.requirements import MISFIT
@@ -22,7 +20,6 @@ from opruntime.lowering.views import View
 from opruntime.ops.sources.creation import whole_number
 
 _GATHER_CYCLES = 20
-_SCATTER_OPERATIONS = {"none": None, "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @lowers("Gather", dtypes=ELEMENTS)
@@ -71,7 +68,7 @@ def _look_up_along(r: Lowering, x: View, indices: View, axis: int, sizes: Sequen
 
 def _look_up(r: Lowering, x: View, indices: Sequence[View], indexed: View, sizes: Sequence[Dim], order: Any) -> View:
     """x and the indices have the result's axes, and `indexed` has those of the data that the indices name."""
-    result = _checked_result(r, x.dtype, sizes, order)
+    result = checked_result(r, x.dtype, sizes, order)
     axes = long_axes(result)
     x, *indices = (view.restride(sizes, view.strides).permute(axes) for view in (x, *indices))
     x_access, index_access = access(x.strides[-1]), access(indices[0].strides[-1])
@@ -90,59 +87,11 @@ def _look_up(r: Lowering, x: View, indices: Sequence[View], indexed: View, sizes
     return result
 
 
-def _checked_result(r: Lowering, dtype: np.dtype, sizes: Any, order: Any = None) -> View:
+def checked_result(r: Lowering, dtype: np.dtype, sizes: Any, order: Any = None) -> View:
     """Only a run can report a fault, so a kernel that may raise one is never part of the setup."""
     result = r.allocate(dtype, sizes, order)
     result.buffer.may_be_constant = False
     return result
-
-
-@lowers(
-    "GatherGradient",
-    dtypes=NUMBERS,
-    data_inputs=2,
-    refuses=unless(lambda node: is_float(node.output.dtype), "no generated kernel for integers"),
-)
-def _gather_gradient(r: Lowering, node: Node) -> View:
-    dy, indices = (r.dense(r.view(value)) for value in node.operands[:2])
-    sizes = node.output.dims
-    axis = shapes.axis_index(node.attrs["axis"], len(sizes))
-    r.require_same(dy.dims, (*sizes[:axis], *indices.dims, *sizes[axis + 1 :]))
-    return _scatter(r, Scatter(dy.dtype, indices.dtype, "add"), sizes, axis, indices=indices, updates=dy)
-
-
-def _why_not_scattered(node: Node) -> str | None:
-    (x, indices, _), reduction = node.operands, node.attrs["reduction"]
-    if indices.rank == 0 or indices.dims[-1] not in range(1, x.rank + 1):
-        return "the number of axes that an index names is not known"
-    is_generated = reduction == "none" or (reduction in _SCATTER_OPERATIONS and is_float(x.dtype))
-    return None if is_generated else f"reduction={reduction!r} on {x.dtype}"
-
-
-@lowers("ScatterND", dtypes=NUMBERS, refuses=_why_not_scattered)
-def _scatter_nd(r: Lowering, node: Node) -> View:
-    x, indices, updates = (r.dense(r.view(value)) for value in node.operands)
-    components = dims.evaluate(indices.dims[-1], {})
-    r.require_same(updates.dims, (*indices.dims[:-1], *x.dims[components:]))
-    operation = _SCATTER_OPERATIONS[node.attrs["reduction"]]
-    kernel = Scatter(x.dtype, indices.dtype, operation, components, has_start=True)
-    return _scatter(r, kernel, x.dims, 0, x=x, indices=indices, updates=updates)
-
-
-def _scatter(
-    r: Lowering, kernel: Scatter, sizes: Sequence[Dim], axis: int, indices: View, updates: View, x: View | None = None
-) -> View:
-    """The indices name the result's axes from `axis` on."""
-    y, stop = _checked_result(r, kernel.dtype, sizes), axis + kernel.components
-    length, count, width = dims.product(sizes[axis:stop]), indices.size // kernel.components, dims.product(sizes[stop:])
-    arguments = ScatterArguments(
-        y=y, indices=indices, updates=updates, x=x, lengths=sizes[axis:stop], length=length, count=count, width=width
-    )
-    schedule = ScatterSchedule(
-        lanes=r.machine.lanes(y.dtype), outer=dims.product(sizes[:axis]), length=length, count=count, width=width
-    )
-    r.launch(Launch(kernel, arguments, schedule), [y])
-    return y
 
 
 def _known(value: Value) -> Any:

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, Builder, Dim, NoGradient, TensorType, Value, register, shapes
+from opruntime.ir import Attribute, Builder, Dim, NoGradient, TensorType, Value, dims, register, shapes
 from opruntime.kernels import memory, regions, suppression
 from opruntime.kernels.precision import accumulator
 from opruntime.ops.common import cast, int_vector, reshape, size_of
+
+_ANY_ROOM = 2**31 - 1
 
 
 def _read_taps(b: Builder, x: Value, images: Value, ys: Value, xs: Value) -> Value:
@@ -133,10 +135,16 @@ def _check_candidates(boxes: Sequence[Dim], scores: Sequence[Dim]) -> None:
     shapes.same_shape(boxes, (scores[0], scores[2], 4), "the shape of boxes and [images, boxes, 4]")
 
 
-def _infer_suppression(boxes: Value, scores: Value, *_: Any, center_point_box: int) -> TensorType:
+def _infer_suppression(boxes: Value, scores: Value, *_: Any, center_point_box: int, room: int) -> TensorType:
+    if room < 0:
+        raise Error(f"room must not be negative, but is {room}")
     if boxes.has_rank and scores.has_rank:
         _check_candidates(boxes.dims, scores.dims)
-    return TensorType(np.int64, [None, 3])
+    return TensorType(np.int64, [_padded_rows(scores.dims, room) if room and scores.has_rank else None, 3])
+
+
+def _padded_rows(scores: Sequence[Dim], room: int) -> Any:
+    return scores[0] * scores[1] * dims.minimum(room, scores[2])
 
 
 def _suppress(
@@ -147,19 +155,48 @@ def _suppress(
     score: Any = None,
     *,
     center_point_box: int,
+    room: int,
 ) -> np.ndarray:
     _check_candidates(boxes.shape, scores.shape)
     limit, iou, score = (None if x is None or not x.size else x.item() for x in (limit, iou, score))
     if not 0 <= (iou or 0) <= 1:
         raise Error(f"iou_threshold must be between 0 and 1, not {iou}")
-    return suppression.suppress(boxes, scores, limit or 0, iou or 0.0, score, bool(center_point_box))
+    limit = min(limit or 0, room or _ANY_ROOM)
+    rows = suppression.suppress(boxes, scores, limit, iou or 0.0, score, bool(center_point_box))
+    return (
+        np.pad(rows, [(0, _padded_rows(scores.shape, room) - len(rows)), (0, 0)], constant_values=-1) if room else rows
+    )
+
+
+def _expand_suppression(
+    b: Builder, boxes: Value, scores: Value, limit: Any = None, *thresholds: Any, **attributes: Any
+) -> Value:
+    """Generated code needs a result whose shape follows from its inputs' shapes."""
+    if attributes["room"] or limit is None:
+        raise Error("it is as simple as it can be")
+    room = _ANY_ROOM if limit.const is None else int(limit.const.max(initial=1).clip(1, _ANY_ROOM))
+    rows = b.NonMaxSuppression(boxes, scores, limit, *thresholds, **{**attributes, "room": room})
+    return b.Compress(rows, rows[:, 0] >= 0, axis=0)
+
+
+def _export_suppression(
+    b: Builder, boxes: Value, scores: Value, limit: Any = None, *thresholds: Any, **attributes: Any
+) -> Any:
+    if not (room := attributes["room"]):
+        return None
+    rows = b.NonMaxSuppression(boxes, scores, limit and b.Min(limit, room), *thresholds, **{**attributes, "room": 0})
+    wanted = b.ReduceProd(b.Min(b.Shape(scores), np.array([_ANY_ROOM, _ANY_ROOM, room])))
+    return b.Pad(rows, int_vector(b, [0, 0, wanted - b.Shape(rows, end=1), 0]), -1)
 
 
 register(
     "NonMaxSuppression",
-    attributes={"center_point_box": Attribute("int", 0, choices=(0, 1))},
+    # With `room`, a class keeps at most that many boxes, and rows of -1 fill up what the classes leave.
+    attributes={"center_point_box": Attribute("int", 0, choices=(0, 1)), "room": Attribute("int", 0)},
     infer=_infer_suppression,
     kernel=_suppress,
+    expand=_expand_suppression,
+    export=_export_suppression,
     gradient=NoGradient("its output is indices", zero=True),
     counts=(0, 1, 2, 3, 4),
 )

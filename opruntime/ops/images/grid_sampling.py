@@ -14,7 +14,7 @@ from opruntime.ops.common import cast, entries, int_vector, reshape, scalar, siz
 
 
 def _expand_grid_sample(
-    b: Builder, x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: int
+    b: Builder, x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: int, normalized: int
 ) -> Value:
     spatial = x.rank - 2
     batch, channels, *lengths = (int_vector(b, [size_of(b, x, axis)]) for axis in range(x.rank))
@@ -33,7 +33,10 @@ def _expand_grid_sample(
     sources: Any = b.Reshape(b.Range(0, b.Squeeze(batch, [0]), 1), [-1, 1] + [1] * spatial)
     weights = None
     for axis, length in enumerate(lengths):
-        cells, along = _axis_taps(b, points[:, :, spatial - 1 - axis], length, mode, padding_mode, align_corners)
+        position = b.Unsqueeze(points[:, :, spatial - 1 - axis], [-1])
+        if normalized:
+            position = grid_sampling.in_cells(position, cast(b, length, real), align_corners)
+        cells, along = _axis_taps(b, position, length, mode, padding_mode, align_corners)
         spread = [2 + other for other in range(spatial) if other != axis]
         sources = sources * (length + 1) + (b.Unsqueeze(cells, spread) if spread else cells)
         if along is not None:
@@ -48,11 +51,10 @@ def _expand_grid_sample(
 
 
 def _axis_taps(
-    b: Builder, coordinate: Value, length: Value, mode: str, padding_mode: str, align_corners: int
+    b: Builder, position: Value, length: Value, mode: str, padding_mode: str, align_corners: int
 ) -> tuple[Value, Value | None]:
-    """The cells along one axis that each point reads, and their weights, on a new last axis."""
-    extent, shifted = cast(b, length, coordinate.dtype), b.Unsqueeze(coordinate, [-1]) + 1
-    position = shifted / 2 * (extent - 1) if align_corners else (shifted * extent - 1) / 2
+    """The cells along one axis that each point reads, and their weights, along the last axis."""
+    extent = cast(b, length, position.dtype)
     position = b.Clip(position, -grid_sampling.FARTHEST, grid_sampling.FARTHEST)
     if mode == "nearest":
         cells, weights = cast(b, b.Round(position), np.int64), None
@@ -79,10 +81,12 @@ register(
     attributes={
         "mode": Attribute("string", "linear", choices=("linear", "nearest", "cubic")),
         "padding_mode": Attribute("string", "zeros", choices=("zeros", "border", "reflection")),
+        "normalized": Attribute("int", 1, choices=(0, 1)),  # with 0, the grid counts cells
     },
     infer=lambda x, grid, **_: TensorType(x.dtype, grid_sampling.sampled_shape(x.dims, grid.dims)),
     kernel=grid_sampling.grid_sample,
     expand=_expand_grid_sample,
+    export=lambda b, x, grid, **rest: None if rest["normalized"] else _expand_grid_sample(b, x, grid, **rest),
     batch=folded((0, 1)),
     images=(0,),
 )

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Attribute, NoGradient, TensorType, Value, dims
+from opruntime.ir import Attribute, Builder, Node, NoGradient, TensorType, Value, dims
 from opruntime.ir.types import FLOAT32, FLOAT64, INT64
 from opruntime.kernels.forest import Forest, Mode, Nodes, Votes
 from opruntime.kernels.lookup import KeyIndex
 from opruntime.ops.ml.common import as_rows, batch_rows, register_ml, rows_and_features, strings_or_integers
-from opruntime.ops.ml.scores import POST_TRANSFORM, TRANSFORMS, for_binary, for_columns, transform
+from opruntime.ops.ml.scores import POST_TRANSFORM, TRANSFORMS, build_transform, for_binary, for_columns, transform
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # in the order of TreeEnsemble's numbers
 _STEPS = NoGradient("a tree's output is a step function of its features, whose zero gradient would mislead")
@@ -53,7 +53,7 @@ def _target_count(n_targets: int | None) -> int:
 # TreeEnsemble lists branches and leaves apart, and names each by its position.
 
 
-def _prepare_ensemble(*, aggregate_function: int, post_transform: int, **attributes: Any) -> Callable[..., Any]:
+def _read_ensemble(attributes: Mapping[str, Any]) -> Forest:
     names = ("modes", "featureids", "splits", "truenodeids", "trueleafs", "falsenodeids", "falseleafs")
     modes, features, splits, if_true, true_is_leaf, if_false, false_is_leaf = _columns(attributes, "nodes", *names)
     targets, weights = _columns(attributes, "leaf", "targetids", "weights")
@@ -71,15 +71,23 @@ def _prepare_ensemble(*, aggregate_function: int, post_transform: int, **attribu
         np.append(modes, np.full(len(weights), Mode.LEAF)),
         *(np.pad(column, (0, len(weights))) for column in (*columns, *links)),
     )
-    forest = Forest(
+    return Forest(
         nodes,
         position(_column(attributes, "tree_roots"), False),
         Votes(branches + np.arange(len(weights)), targets, weights),
         _target_count(attributes["n_targets"]),
-        _AGGREGATES[aggregate_function],
+        _AGGREGATES[attributes["aggregate_function"]],
         _members(modes, _column(attributes, "membership_values", FLOAT64)),
     )
+
+
+def _prepare_ensemble(*, post_transform: int, **attributes: Any) -> Callable[..., Any]:
+    forest = _read_ensemble(attributes)
     return lambda x: transform(forest(as_rows(x)), TRANSFORMS[post_transform]).astype(x.dtype)
+
+
+def _expand_ensemble(b: Builder, x: Value, *, post_transform: int, **attributes: Any) -> Value:
+    return build_transform(b, b.TreeEnsemble(x, **attributes), TRANSFORMS[post_transform])
 
 
 def _members(modes: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -98,6 +106,7 @@ register_ml(
     },
     infer=lambda x, *, n_targets, **_: TensorType(x.dtype, [_row_count(x), _target_count(n_targets)]),
     prepare=_prepare_ensemble,
+    expand=_expand_ensemble,
     gradient=_STEPS,
     batch=batch_rows,
 )
@@ -135,11 +144,29 @@ def _base_values(attributes: Mapping[str, Any], targets: int) -> np.ndarray:
     return base if len(base) else np.zeros(1)
 
 
-def _prepare_regressor(*, aggregate_function: str, post_transform: str, **attributes: Any) -> Callable[..., Any]:
+def _read_regressor(attributes: Mapping[str, Any]) -> tuple[Forest, np.ndarray]:
     targets = _target_count(attributes["n_targets"])
-    forest = Forest(*_read_forest(attributes, "target"), targets, aggregate_function)
-    base = _base_values(attributes, targets)
-    return lambda x: transform((forest(as_rows(x)) + base).astype(FLOAT32), for_columns(post_transform, targets))
+    forest = Forest(*_read_forest(attributes, "target"), targets, attributes["aggregate_function"])
+    return forest, _base_values(attributes, targets)
+
+
+def _prepare_regressor(*, post_transform: str, **attributes: Any) -> Callable[..., Any]:
+    forest, base = _read_regressor(attributes)
+    name = for_columns(post_transform, forest.tally.targets)
+    return lambda x: transform((forest(as_rows(x)) + base).astype(FLOAT32), name)
+
+
+def _expand_regressor(b: Builder, x: Value, *, post_transform: str, **attributes: Any) -> Value:
+    name = for_columns(post_transform, _target_count(attributes["n_targets"]))
+    return build_transform(b, b.TreeEnsembleRegressor(x, **attributes), name)
+
+
+def forest_of(node: Node) -> tuple[Forest, np.ndarray]:
+    """A TreeEnsemble's or a regressor's trees, and what is added to their scores."""
+    try:
+        return (_read_ensemble(node.attrs), np.zeros(1)) if "tree_roots" in node.attrs else _read_regressor(node.attrs)
+    except Error as error:
+        raise node.error(error) from error
 
 
 register_ml(
@@ -150,6 +177,7 @@ register_ml(
     },
     infer=lambda x, *, n_targets, **_: TensorType(FLOAT32, [_row_count(x), _target_count(n_targets)]),
     prepare=_prepare_regressor,
+    expand=_expand_regressor,
     gradient=_STEPS,
     batch=batch_rows,
 )
@@ -160,12 +188,35 @@ def _infer_classifier(x: Value, **attributes: Any) -> tuple[TensorType, TensorTy
     return TensorType(labels.dtype, [rows]), TensorType(FLOAT32, [rows, len(labels)])
 
 
+def _is_binary(labels: np.ndarray, voted: np.ndarray) -> bool:
+    """Two classes of which only one has weights share one score: the second's probability, or its margin."""
+    return len(labels) == 2 and np.unique(voted).tolist() in ([0], [1])
+
+
+def _expand_classifier(b: Builder, x: Value, *, post_transform: str, **attributes: Any) -> tuple[Value, Value]:
+    labels = strings_or_integers(attributes, "classlabels_strings", "classlabels_int64s")
+    (voted, weights), base = _columns(attributes, "class", "ids", "weights"), _base_values(attributes, len(labels))
+    binary, is_probability = _is_binary(labels, voted), (weights >= 0).all()
+    trees = {
+        name.replace("class_", "target_"): value
+        for name, value in attributes.items()
+        if name.startswith(("nodes_", "class_"))
+    }
+    if binary:
+        base, trees["target_ids"] = base[[voted[0] % len(base)]], [0] * len(voted)
+    scores = b.TreeEnsembleRegressor(x, n_targets=1 if binary else len(labels), base_values_as_tensor=base, **trees)
+    if not binary:
+        return b.Gather(labels, b.ArgMax(scores, axis=1, keepdims=0)), build_transform(b, scores, post_transform)
+    chosen = b.Gather(labels, b.Cast(scores[:, 0] > (0.5 if is_probability else 0), to=INT64))
+    first = 1 - scores if is_probability and post_transform != "LOGISTIC" else -scores
+    return chosen, build_transform(b, b.Concat(first, scores, axis=1), for_binary(post_transform))
+
+
 def _prepare_classifier(*, post_transform: str, **attributes: Any) -> Callable[..., Any]:
     labels = strings_or_integers(attributes, "classlabels_strings", "classlabels_int64s")
     nodes, roots, votes = _read_forest(attributes, "class")
     base = _base_values(attributes, len(labels))
-    # Two classes of which only one has weights share one score: the second's probability, or its margin.
-    binary = len(labels) == 2 and np.unique(votes.targets).tolist() in ([0], [1])
+    binary = _is_binary(labels, votes.targets)
     is_probability = (votes.weights >= 0).all()
     if binary:
         base, votes = base[votes.targets[0] % len(base)], Votes(votes.leaves, 0 * votes.targets, votes.weights)
@@ -187,6 +238,7 @@ register_ml(
     attributes={"post_transform": POST_TRANSFORM},
     infer=_infer_classifier,
     prepare=_prepare_classifier,
+    expand=_expand_classifier,
     gradient=_STEPS,
     batch=batch_rows,
 )

@@ -1,6 +1,5 @@
 """Col2Im, which adds patches back into an image, and DeformConv, which samples its patches at learned offsets."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from opruntime.kernels.geometry import Window
 from opruntime.kernels.pool import parallel_for
 from opruntime.kernels.precision import accumulator, widened
 from opruntime.ops.batching import folded
-from opruntime.ops.common import cast, cells, entries, int_vector, reshape, scalar, shape_of, size_of
+from opruntime.ops.common import cast, cells, entries, int_vector, reshape, shape_of, size_of
 from opruntime.ops.windows import graph_geometry
 from opruntime.ops.windows.convolution import layer
 
@@ -109,36 +108,6 @@ def _infer_deform_conv(
     return TensorType(x.dtype, shape)
 
 
-def _neighbours(b: Builder, places: Value, length: Any) -> list[tuple[Value, Value, Value]]:
-    """The cells below and above each place on one axis: whether each exists, its index, and its weight."""
-    below = b.Floor(places)
-    fraction = places - below
-    limit = cast(b, length, places.dtype) if isinstance(length, Value) else length
-    found = []
-    for cell, weight in ((below, 1 - fraction), (below + 1, fraction)):
-        exists = (cell >= 0) & (cell < limit)
-        found.append((exists, b.Cast(b.Where(exists, cell, 0), to=np.int64), weight))
-    return found
-
-
-def _sample(b: Builder, planes: Value, places: Sequence[Value], lengths: Sequence[Any]) -> Value:
-    """Planes [image, group, channel, cell], interpolated at places [image, group, sample], with zeros outside."""
-    images, groups, channels, cells = (size_of(b, planes, axis) for axis in range(4))
-    # With a row for each cell, one index fetches all the channels.
-    table = reshape(b, b.Transpose(planes, perm=[0, 1, 3, 2]), images * groups * cells, channels)
-    first_rows = reshape(b, graph_geometry.counting(b, images * groups) * cells, images, groups, 1)
-    total = None
-    for corner in itertools.product(*(_neighbours(b, along, length) for along, length in zip(places, lengths))):
-        exists, index, weight = corner[0]
-        for (also_exists, cell, share), length in zip(corner[1:], lengths[1:]):
-            exists, index, weight = exists & also_exists, index * length + cell, weight * share
-        values = b.Gather(table, first_rows + index)
-        term = b.Where(exists[..., None], values * weight[..., None], scalar(b, 0, values))
-        total = term if total is None else total + term
-    assert total is not None
-    return b.Transpose(total, perm=[0, 1, 3, 2])
-
-
 def _expand_deform_conv(
     b: Builder, x: Value, w: Value, offset: Value, bias: Any = None, mask: Any = None, **attributes: Any
 ) -> Value:
@@ -157,14 +126,22 @@ def _expand_deform_conv(
         others = [other for other in range(2 * rank) if other % rank != axis]
         regular = cast(b, graph_geometry.tap_cells(b, window) - window.begin, x.dtype)
         moved = b.Gather(offsets, axis, axis=2 + rank) + (b.Unsqueeze(regular, others) if others else regular)
-        places.append(reshape(b, moved, batch, offset_group, taps * area))
+        places.insert(0, reshape(b, moved, batch * offset_group, 1, taps, area))
 
-    planes = reshape(b, x, batch, offset_group, channels // offset_group, math.prod(lengths))  # type: ignore[arg-type]
-    columns = _sample(b, planes, places, lengths)
+    # Channels end up last, so that one place's weights serve them all and the product reads whole rows.
+    points = [*[1] * (rank - 2), area, taps] if rank > 1 else [area * taps]
+    grid = reshape(b, b.Transpose(b.Concat(*places, axis=1), perm=[0, 3, 2, 1]), batch * offset_group, *points, rank)
+    planes = reshape(b, x, batch * offset_group, channels // offset_group, *lengths)
+    columns = reshape(
+        b, b.GridSample(planes, grid, normalized=0), batch, offset_group, channels // offset_group, area, taps
+    )
     if mask is not None:
-        columns = columns * reshape(b, mask, batch, offset_group, 1, taps * area)
+        columns = columns * b.Transpose(reshape(b, mask, batch, offset_group, 1, taps, area), perm=[0, 1, 2, 4, 3])
+    columns = b.Transpose(reshape(b, columns, batch, group, channels // group, area, taps), perm=[0, 1, 3, 4, 2])
+    w = b.Transpose(reshape(b, w, group, filters // group, channels // group, taps), perm=[0, 3, 2, 1])
     depth = channels // group * taps
-    y = reshape(b, w, group, filters // group, depth) @ reshape(b, columns, batch, group, depth, area)
+    y = reshape(b, columns, batch, group, area, depth) @ reshape(b, w, group, depth, filters // group)
+    y = b.Transpose(y, perm=[0, 1, 3, 2])
     y = reshape(b, y, batch, filters, *counts)
     return cast(b, y if bias is None else y + reshape(b, bias, filters, *[1] * rank), dtype)
 

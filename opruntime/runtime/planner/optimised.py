@@ -12,7 +12,7 @@ from opruntime.ir.assumptions import Assumptions, guess
 from opruntime.ir.dims import Dim, symbols_in
 from opruntime.ir.types import FLOAT32, FLOAT64, HALVES
 from opruntime.lowering import optimisations
-from opruntime.lowering.registry import rule_for
+from opruntime.lowering.registry import ELEMENTS, rule_for
 from opruntime.passes.attention import is_attend, with_attention
 from opruntime.passes.picked_rows import with_rows_picked_early
 from opruntime.runtime.model import Model
@@ -112,7 +112,8 @@ def _note_symbols(assumptions: Assumptions, examples: Examples, old: Value, new:
 def _expands(has_backward_pass: bool, node: Node, inputs: Sequence[Value | None]) -> bool:
     """A composite's parts fuse with their neighbours, where generated code has their dtype."""
     first, rule = node.operands[0] if node.operands else None, rule_for(node)
-    if first is None or not first.has_rank or first.dtype not in _EXPANDED_DTYPES or not node.op.fuses:
+    dtypes = ELEMENTS if node.op.kind == "move" else _EXPANDED_DTYPES
+    if first is None or not first.has_rank or first.dtype not in dtypes or not node.op.fuses:
         return False
     if has_backward_pass and is_attend(node):  # the backward pass reads its weights, which its kernel does not keep
         return True

@@ -110,10 +110,18 @@ def _leaving(stages: Sequence[Stage], outputs: Sequence[Value]) -> Iterator[list
         yield [value for node in stage.nodes for value in node.outputs if last_use[value] > index]
 
 
+def _is_costly_view(node: Node) -> bool:
+    return "perm" in node.attrs or (
+        node.op.kind == "move"
+        and node.operands[0].has_rank
+        and not dims.at_least(dims.product(node.operands[0].dims), dims.product(node.output.dims))
+    )
+
+
 def _is_worth_generating(stage: Stage, outputs: set[Value], assumptions: Assumptions) -> bool:
-    """Views cost NumPy nothing either, unless one that moves its axes must be copied for the caller."""
+    """Views cost NumPy nothing either, unless one that moves or repeats its axes must be copied for the caller."""
     copies = any(node.output in outputs for node in stage.nodes)
-    computing = [n for n in stage.nodes if rule_of(n).kind != "view" or (copies and "perm" in n.attrs)]
+    computing = [n for n in stage.nodes if rule_of(n).kind != "view" or (copies and _is_costly_view(n))]
     if len(computing) > _FEW_NODES or any(node.subgraphs for node in computing):
         return True
     tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
