@@ -133,7 +133,7 @@ class Forest:
         owners, values = (each[~np.isnan(self._sets[1])] for each in self._sets)
         order = np.lexsort((values, owners))
         owners, values = owners[order], values[order]
-        links, outside, inside = count + np.arange(len(owners)), *children[owners].T
+        links, outside, inside = count + np.arange(len(owners)), children[owners, 0], children[owners, 1]
         is_first, is_last = np.diff(owners, prepend=-1) != 0, np.diff(owners, append=-1) != 0
         entries = children[:, 0].copy()
         entries[owners[is_first]] = links[is_first]

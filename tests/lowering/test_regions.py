@@ -22,7 +22,7 @@ def floats(*shape):
 
 
 def lowered(graph):
-    return lower_region(graph.nodes, graph.outputs, set(graph.outputs), {}, machine.current(), Assumptions())
+    return lower_region(graph.nodes, graph.outputs, set(graph.outputs), {}, machine.current(), Assumptions(), {})
 
 
 def kernels_of(launches):
@@ -104,7 +104,7 @@ def test_each_optimisation_changes_the_launches_and_not_the_result(monkeypatch, 
     def outline():
         nodes = [node for node in graph.nodes if why_not_generated(node, Assumptions()) is None]
         made = [value for node in nodes for value in node.outputs if value in graph.outputs]
-        region = lower_region(nodes, made, made, {}, machine.current(), Assumptions())
+        region = lower_region(nodes, made, made, {}, machine.current(), Assumptions(), {})
         return [(type(launch.kernel).__name__, len(launch.writes)) for launch in region.launches]
 
     graph, feeds = make_graph(*CASES[switch])

@@ -38,7 +38,9 @@ def _top_k(r: Lowering, node: Node) -> tuple[View, View]:
 @lowers(
     "NonMaxSuppression",
     dtypes={FLOAT32, INT64},
-    refuses=unless(lambda node: node.attrs["room"] and node.input(2), "the shape of its result depends on the data"),
+    refuses=unless(
+        lambda node: bool(node.attrs["room"] and node.input(2)), "the shape of its result depends on the data"
+    ),
     expands=lambda node: not node.attrs["room"],
 )
 def _suppress(r: Lowering, node: Node) -> View:

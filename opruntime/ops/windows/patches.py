@@ -121,7 +121,7 @@ def _expand_deform_conv(
 
     offset = b.CheckShape(offset, int_vector(b, [batch, offset_group * taps * rank, *counts]))
     offsets = reshape(b, offset, batch, offset_group, *sizes, rank, *counts)
-    places = []
+    places: list[Value] = []
     for axis, window in enumerate(windows):
         others = [other for other in range(2 * rank) if other % rank != axis]
         regular = cast(b, graph_geometry.tap_cells(b, window) - window.begin, x.dtype)
