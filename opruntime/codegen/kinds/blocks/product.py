@@ -1,6 +1,5 @@
 """The product with a block-quantised matrix. The run's row count decides how it reads the one packed copy."""
 
-import dataclasses
 from typing import Any
 
 from opruntime.codegen.arguments import P, S
@@ -57,7 +56,6 @@ class BlockProduct(Product):
     rows are few and there is a `row_tile` for them.
     """
 
-    _: dataclasses.KW_ONLY
     format: Format
     transposed: bool
 
