@@ -12,6 +12,7 @@ import numpy as np
 from opruntime import providers
 from opruntime.errors import Error
 from opruntime.ir import dims, shapes, types
+from opruntime.ir.real_sizes import RealSize, SymbolicNumber
 
 if TYPE_CHECKING:
     from opruntime.ir.builder import Builder
@@ -27,7 +28,7 @@ def _deepest(*operands: Any) -> Builder:
 
 def _sized(b: Builder, operand: Any) -> Any:
     """A size from `shape` or `dims` as a value, and anything else as it is."""
-    return providers.numpy().sizes_as_value(b, operand) if isinstance(operand, dims.Size | dims.NamedSize) else operand
+    return providers.numpy().sizes_as_value(b, operand) if isinstance(operand, SymbolicNumber) else operand
 
 
 def _binary(build: str | Callable[..., Value]) -> tuple[Callable[[Any, Any], Value], Callable[[Any, Any], Value]]:
@@ -86,12 +87,10 @@ def _modulo(b: Builder, left: Any, right: Any) -> Value:
 def _power(b: Builder, *operands: Any) -> Value:
     """Pow's inputs may differ in type, so its signature does not say which one a literal takes."""
     dtype = _dtype(*operands)
-    operands = tuple(
-        b.Cast(_sized(b, x), to=dtype) if isinstance(x, dims.Size | dims.NamedSize) else x for x in operands
-    )
     literals = [x for x in operands if not isinstance(x, Arithmetic | np.ndarray)]
-    if not types.is_float(dtype) and any(np.asarray(x).dtype.kind == "f" for x in literals):
+    if not types.is_float(dtype) and any(isinstance(x, RealSize) or np.asarray(x).dtype.kind == "f" for x in literals):
         raise Error(f"a power of {dtype} takes only integers; Cast to a float type first")
+    operands = tuple(b.Cast(_sized(b, x), to=dtype) if isinstance(x, SymbolicNumber) else x for x in operands)
     return b.Pow(*(x if isinstance(x, Arithmetic | np.ndarray) else b.constant(x, dtype=dtype) for x in operands))
 
 
@@ -109,7 +108,7 @@ def _is_comparable(value: Any, other: Any) -> bool:
     """Whether `other` is data of the value's kind."""
     if not isinstance(value.type, types.TensorType):
         return False
-    if isinstance(other, dims.Size | dims.NamedSize):
+    if isinstance(other, SymbolicNumber):
         return True
     if not isinstance(other, int | float | complex | str | list | tuple | range | np.generic | np.ndarray):
         return False
@@ -121,7 +120,7 @@ def _is_comparable(value: Any, other: Any) -> bool:
 def _equal(value: Any, other: Any) -> Value:
     """Numbers are compared in a dtype that holds both sides."""
     b = value.builder
-    if isinstance(other, dims.Size | dims.NamedSize):
+    if isinstance(other, SymbolicNumber):
         return b.Equal(value, other)
     data = np.asarray(other)
     if value.dtype == types.STRING or (types.is_float(value.dtype) and not isinstance(other, np.ndarray)):

@@ -11,10 +11,11 @@ import numpy as np
 
 from opruntime import limits, providers
 from opruntime.errors import Error
-from opruntime.ir import dims, inference, registry, types
+from opruntime.ir import inference, registry, types
 from opruntime.ir.graph import Comparison, Graph, Metadata, Node, Value, needed_nodes
 from opruntime.ir.operator_methods import OperatorMethods
 from opruntime.ir.packed import PackedArray
+from opruntime.ir.real_sizes import RealSize, SymbolicNumber
 from opruntime.ir.registry import Operator
 from opruntime.ir.schema import INDICES, Parameter, frozen_array
 from opruntime.ir.types import TensorType, Type
@@ -334,8 +335,10 @@ class Builder(OperatorMethods):
 
     def _from_sizes(self, sizes: Any, parameter: Parameter, siblings: Sequence[np.dtype], others: list[Any]) -> Value:
         value = providers.numpy().sizes_as_value(self, sizes, [x for x in others if isinstance(x, Value)])
-        dtype = _literal_dtype(1, parameter, siblings) or types.INT64
-        return value if dtype == types.INT64 else self.Cast(value, to=dtype)
+        dtype = _literal_dtype(1.0 if isinstance(sizes, RealSize) else 1, parameter, siblings) or value.dtype
+        if isinstance(sizes, RealSize) and not types.is_float(dtype):
+            raise Error(f"input {parameter.name} is {dtype}, which cannot hold a fraction; divide sizes with //")
+        return value if dtype == value.dtype else self.Cast(value, to=dtype)
 
     def _close_subgraphs(self, attrs: dict[str, Any], input_count: int, op: Operator) -> list[Value | None]:
         """Turn what the subgraphs capture into last inputs that they share, and give the node's new inputs."""
@@ -370,7 +373,7 @@ def _unused_input(body: Graph, like: Value) -> Value:
 
 def _holds_sizes(literal: Any, parameter: Parameter) -> bool:
     """Whether this is a symbolic size, or a list with one. Where only a shape can be meant, so are names and Values."""
-    symbolic = (dims.Size, str, Value, type(None)) if parameter.allowed == INDICES else (dims.Size, dims.NamedSize)
+    symbolic = (SymbolicNumber, str, Value, type(None)) if parameter.allowed == INDICES else SymbolicNumber
     return any(isinstance(item, symbolic) for item in (literal if isinstance(literal, list | tuple) else [literal]))
 
 

@@ -17,6 +17,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from opruntime.ir.real_sizes import RealSize, SymbolicNumber
+
 LARGEST = 2**48  # no axis is longer, which lets min(n, INT64_MAX) simplify to n
 _serials = itertools.count()
 
@@ -44,7 +46,7 @@ class Atom:
 Monomial: TypeAlias = tuple[Atom, ...]
 
 
-class Size:
+class Size(SymbolicNumber):
     """A size that depends on symbols. It has no order: ask `below` what can be proved."""
 
     __slots__ = ("_hash", "terms")
@@ -59,12 +61,12 @@ class Size:
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Size):
             return self is other or self.terms == other.terms
-        return NotImplemented
+        return NotImplemented if type(other) is not int and _takes_over(other) else False
 
     def __add__(self, other: Dim) -> Dim:
         if type(other) is int and not other:
             return self
-        if type(other) is not Size and type(other) is not int and _is_tensor(other):
+        if type(other) is not Size and type(other) is not int and _takes_over(other):
             return NotImplemented
         total = dict(self.terms)
         for monomial, factor in _terms(other).items():
@@ -73,7 +75,7 @@ class Size:
 
     def __mul__(self, other: Dim) -> Dim:
         if type(other) is not Size and type(other) is not int:
-            if _is_tensor(other):
+            if _takes_over(other):
                 return NotImplemented
             other = _normal(_terms(other))
         return self if type(other) is int and other == 1 else _multiply(self, other)
@@ -84,19 +86,19 @@ class Size:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return NotImplemented if _is_tensor(other) else self + -other
+        return NotImplemented if _takes_over(other) else self + -other
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        return NotImplemented if _is_tensor(other) else _floor_divide(self, _normal(_terms(other)))
+        return NotImplemented if _takes_over(other) else _floor_divide(self, _normal(_terms(other)))
 
     def __rfloordiv__(self, other: Dim) -> Dim:
         return _floor_divide(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return NotImplemented if _is_tensor(other) else self - self // other * other
+        return NotImplemented if _takes_over(other) else self - self // other * other
 
     def __rmod__(self, other: Dim) -> Dim:
         return other - other // self * self
@@ -117,12 +119,14 @@ def _on_size(name: str) -> Callable[[Any, Any], Any]:
         other = other.size if isinstance(other, NamedSize) else other
         if isinstance(other, Size | int | numbers.Integral):
             return getattr(named.size, name)(other)
+        if isinstance(other, float) and hasattr(RealSize, name):
+            return getattr(named / 1, name)(other)
         return getattr(str, name)(named, other) if isinstance(other, str) and hasattr(str, name) else NotImplemented
 
     return method
 
 
-class NamedSize(str):
+class NamedSize(SymbolicNumber, str):
     """A size as `Value.shape` has it: its name or formula, which in arithmetic with numbers and sizes is the size."""
 
     size: Size
@@ -133,6 +137,9 @@ class NamedSize(str):
 
     def __neg__(self) -> Dim:
         return -self.size
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        return getattr(ufunc, method)(*(x.size if isinstance(x, NamedSize) else x for x in inputs), **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)
@@ -390,9 +397,9 @@ def _as_atom(size: Dim) -> Atom | None:
     return None
 
 
-def _is_tensor(operand: object) -> bool:
-    """A Value, whose own reflected method builds the arithmetic."""
-    return hasattr(operand, "builder")
+def _takes_over(operand: object) -> bool:
+    """A Value or a RealSize, whose own reflected method does the arithmetic."""
+    return hasattr(operand, "builder") or isinstance(operand, RealSize)
 
 
 def _terms(size: Dim) -> dict[Monomial, int]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.ir import Builder, Operator, TensorType, Value, shapes, types
-from opruntime.ir.dims import NamedSize, Size
+from opruntime.ir.real_sizes import RealSize, SymbolicNumber
 from opruntime.numpy_api.dispatch import values_in
 from opruntime.numpy_api.sizes import sizes_as_value
 from opruntime.ops.common import cast
@@ -18,8 +18,8 @@ def promotes_as(x: Any) -> Any:
     """A dtype or, for a number or size, which takes the dtype of the other operands, its Python type."""
     if isinstance(x, Value | np.ndarray):
         return x.dtype
-    if isinstance(x, Size | NamedSize):
-        return int
+    if isinstance(x, SymbolicNumber):
+        return float if isinstance(x, RealSize) else int
     if values := list(values_in(x)):
         return np.result_type(*(value.dtype for value in values))
     kind = np.asarray(x).dtype.kind
@@ -29,7 +29,7 @@ def promotes_as(x: Any) -> Any:
 
 
 def as_value(b: Builder, x: Any, dtype: Any = None) -> Value:
-    if isinstance(x, Size | NamedSize):
+    if isinstance(x, SymbolicNumber):
         x = sizes_as_value(b, x)
     elif isinstance(x, list | tuple) and any(values_in(x)):
         x = b.Concat(*(b.Unsqueeze(part, [0]) for part in promoted(b, x)), axis=0)

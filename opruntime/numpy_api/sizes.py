@@ -9,14 +9,21 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.ir import Builder, Dim, Value, dims, types
+from opruntime.ir.real_sizes import RealSize, SymbolicNumber
 from opruntime.ops.common import cast, computed_size, int_vector
 
 
 def sizes_as_value(b: Builder, given: Any, near: Sequence[Value] = ()) -> Value:
-    """An int64 scalar for one size, and a vector for a list. The tensors in `near` are the first to be asked."""
+    """An int64 scalar for one size, and a vector for a list; float64 for a RealSize. `near` is searched first."""
+    if isinstance(given, RealSize):
+        return given.ufunc(*(_as_float(b, operand, near) for operand in given.operands))
     if not isinstance(given, list | tuple):
         return b.Squeeze(sizes_as_value(b, [given], near), [0])
     return int_vector(b, [_entry(b, size, near) for size in given])
+
+
+def _as_float(b: Builder, number: Any, near: Sequence[Value]) -> Any:
+    return cast(b, sizes_as_value(b, number, near), np.float64) if isinstance(number, SymbolicNumber) else number
 
 
 def _entry(b: Builder, size: Any, near: Sequence[Value]) -> int | Value:

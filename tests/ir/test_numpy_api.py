@@ -81,6 +81,7 @@ FUNCTIONS = {
         *(np.take(x, ROWS), np.take(x, COLUMNS, -1), np.take_along_axis(x, np.argsort(y)[None, :, :2], -1)),
     ],
     "sizes": lambda x, y: [
+        *(x / np.sqrt(x.shape[1]), x.shape[1] ** -0.5 * x, x * (1 / x.size - 2), x * (0.5 * x.shape[0] + x.shape[1])),
         *(x / x.shape[0], x.shape[1] * x, x.shape[1] - x, x % x.shape[0], abs(x) ** x.shape[0], x / x.size),
         *(x.reshape(x.shape[0] * x.shape[1], -1), x.reshape(x.shape[2] // 2, -1, 2 * x.shape[1]), x[x.shape[0] - 1]),
         *(x.reshape(-1, math.prod(y.shape)), x[..., : x.shape[2] // 2], np.maximum(x * 9, y.shape[0])),
@@ -223,6 +224,7 @@ def test_the_rest_is_a_type_error(use, message):
         (lambda x: x.reshape(x.shape[0], -1), "take that size from `dims`"),
         (lambda x: x.reshape("batch", -1), "size named 'batch'"),
         (lambda x: np.split(x[0], 2), "Split"),
+        (lambda x: x.astype(int) * (x.dims[0] / 2), "cannot hold a fraction"),
         (lambda x: np.pad(x, -1), "negative"),
         (lambda x: x[np.ones((2, 2), bool)], "mask"),
         (lambda x: x[[0, 1], [0, 1, 2]], "broadcast"),
