@@ -109,6 +109,7 @@ class Drafts:
             optimisations.SETUP
             and bool(reads)
             and all(view.buffer.is_constant for view in reads)
+            and not (isinstance(draft, FusedDraft) and draft.reads_sizes)
             and all(view.buffer not in self.writers and view.is_whole(view.order) for view in outputs)
             and all(isinstance(view.buffer.size, int) and view.buffer.may_be_constant for view in outputs)
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from opruntime.codegen.fusion import REDUCTIONS
 from opruntime.ir import Node
-from opruntime.ir.dims import Dim
+from opruntime.ir.dims import Dim, Size
 from opruntime.lowering.expressions import Expression, in_order, load
 from opruntime.lowering.launch import Launch
 from opruntime.lowering.views import Buffer, View, merge_axes, reshaped_strides
@@ -59,6 +59,11 @@ class FusedDraft(Draft):
         self._parts: set[Expression] = set()
         self.loads: dict[View, None] = {}
         """The views that the stores read, in order."""
+
+    @property
+    def reads_sizes(self) -> bool:
+        """Whether a number in the fusion is one of a run's sizes."""
+        return any(part.op == "size" and isinstance(part.payload, Size) for part in self._parts)
 
     @property
     def operands(self) -> list[View]:

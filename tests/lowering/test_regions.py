@@ -114,3 +114,9 @@ def test_each_optimisation_changes_the_launches_and_not_the_result(monkeypatch, 
     monkeypatch.setattr(optimisations, switch, False)
     assert outline() != optimised
     assert_close(opruntime.Session(graph).run(None, feeds), run_graph(graph, feeds), 1e-4)
+
+
+def test_constants_that_meet_a_size_are_not_computed_in_the_setup(generated):
+    graph, feeds = make_graph(lambda b, x: b.Trilu(x, np.array(1)), floats(5, 7), dynamic=True)
+    (y,) = opruntime.Session(graph, kernels="generated").run(None, feeds)
+    np.testing.assert_array_equal(y, np.triu(feeds["x0"], 1))
