@@ -180,6 +180,7 @@ MODULES = {
     "RandomUniformLike": ["sources.random"],
     "Range": ["sources.creation"],
     "Reciprocal": ["elementwise.unary"],
+    "RecurrentGradient": ["recurrent.gradient"],
     "ReduceL1": ["math.reductions"],
     "ReduceL2": ["math.reductions"],
     "ReduceLogSum": ["math.reductions"],

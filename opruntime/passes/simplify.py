@@ -52,7 +52,7 @@ class Simplifier:
         added = b.nodes[-1]
         if (folded := self._fold(b, added)) is not None:
             return folded
-        if node.op.expand is not None and (node.op.kernel is None or self._expands(added, inputs)):
+        if node.op.expand is not None and (self._needs_parts(added) or self._expands(added, inputs)):
             try:
                 results = expand_node(b, added, inputs, rule=self)
             except Error:
@@ -60,6 +60,10 @@ class Simplifier:
             if results and (node.op.kernel is None or _keeps_shapes(added, results)):
                 return results
         return list(outputs)
+
+    def _needs_parts(self, node: Node) -> bool:
+        """Whether nothing can run the node whole."""
+        return node.op.kernel is None
 
     def _fold(self, b: Builder, node: Node) -> list[Value] | None:
         results: Sequence[Any] = [value.const for value in node.outputs]

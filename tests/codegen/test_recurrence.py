@@ -76,3 +76,37 @@ def test_a_length_out_of_range_is_reported(length):
 def test_a_long_layer_that_is_not_generated_takes_its_numpy_kernel():
     graph, feeds = make_graph(*layer("LSTM", 20, 2, 4, clip=0.5))
     assert [step.nodes[0].op.name for step in opruntime.Session(graph)._trace(None, feeds)] == ["LSTM"]
+
+
+def check_gradients(function, *arrays, outputs=None, dynamic=False):
+    """Generated code agrees with the gradient of the expansion, and runs the steps once each way."""
+    graph, feeds = make_graph(function, *arrays, dynamic=dynamic)
+    seeded = [(y.name, value) for y, value in zip(graph.outputs, run_graph(graph, feeds))][outputs or slice(None)]
+    graph = opruntime.grad(graph, of={name: f"d{name}" for name, _ in seeded}, wrt=list(feeds))
+    feeds |= {
+        f"d{name}": normal(*value.shape, dtype=np.float32, seed=len(name) + i) for i, (name, value) in enumerate(seeded)
+    }
+    session = opruntime.Session(graph, threads=2)
+    assert_close(session.run(None, feeds), run_graph(graph, feeds), 2e-5)
+    return [
+        launch.kernel_name for launch in session._plans(feeds)[0].plan.launches if "Recurrence" in launch.kernel_name
+    ]
+
+
+@pytest.mark.parametrize(("name", "attributes"), CELLS)
+def test_gradients_with_lengths(name, attributes):
+    options = {"layout": 1, "direction": "bidirectional", "lengths": np.int32([10, 0, 5, 1, 9, 9, 3]), **attributes}
+    function, x, *rest = layer(name, 10, 7, 17, fed=True, **options)
+    x[2, 7] = x[1, 0] = np.nan
+    assert check_gradients(function, x, *rest, dynamic=name == "LSTM") == ["Recurrence", "ReverseRecurrence"]
+
+
+@pytest.mark.parametrize(("name", "attributes"), [*CELLS[:3], ("RNN", {"activations": ["Relu"]})])
+def test_gradients_of_one_row_from_one_output(name, attributes):
+    case = layer(name, 9, 1, 32, complete=False, fed=True, direction="reverse", **attributes)
+    outputs = slice(0, 1) if attributes else slice(-1, None)
+    assert check_gradients(*case, outputs=outputs) == ["Recurrence", "ReverseRecurrence"]
+
+
+def test_a_gradient_that_is_not_generated_takes_the_expansion():
+    assert not check_gradients(*layer("GRU", 9, 2, 4, clip=0.5))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from opruntime.errors import Error, did_you_mean
 from opruntime.ir import Dim, dims, shapes
-from opruntime.kernels.recurrent import Activation, Cell, Direction
+from opruntime.kernels.recurrent import Activation, Cell, Direction, gru_cell, lstm_cell, rnn_cell
 
 _PARAMETERS: dict[str, tuple[float, ...]] = {
     "Sigmoid": (),
@@ -133,3 +133,10 @@ class Layer:
             )
             for index, backwards in enumerate(direction_flags(attributes))
         ]
+
+
+LAYERS = {
+    "RNN": Layer("RNN", rnn_cell, gates=1, states=1, default_activations=("Tanh",)),
+    "GRU": Layer("GRU", gru_cell, gates=3, states=1, default_activations=("Sigmoid", "Tanh")),
+    "LSTM": Layer("LSTM", lstm_cell, gates=4, states=2, default_activations=("Sigmoid", "Tanh", "Tanh")),
+}

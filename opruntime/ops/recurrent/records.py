@@ -1,4 +1,4 @@
-"""The records of RNN, GRU and LSTM. Their gradients follow from their expansions."""
+"""The records of RNN, GRU and LSTM."""
 
 import functools
 import operator
@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from opruntime.ir import Attribute, Builder, Dim, Node, TensorType, Value, register, shapes
+from opruntime.ir import Attribute, Builder, TensorType, Value, register, shapes
 from opruntime.ir.registry import lookup
 from opruntime.kernels import recurrent
 from opruntime.kernels.precision import widened
 from opruntime.ops.batching import Batch
-from opruntime.ops.common import cells, size_of
+from opruntime.ops.common import size_of
 from opruntime.ops.recurrent.expansion import batch_first, expand, steps_first
-from opruntime.ops.recurrent.layer import RANKS, Inputs, Layer
+from opruntime.ops.recurrent.gradient import layer_flops, layer_gradient
+from opruntime.ops.recurrent.layer import LAYERS, RANKS, Inputs, Layer
 
 
 def _infer(layer: Layer, *values: Value | None, **attributes: Any) -> list[TensorType]:
@@ -66,18 +67,7 @@ def _batch(batch: Batch) -> tuple[Value, ...] | None:
     return tuple(batch.split(y, length, own) for y, own in zip(outputs, (2 * axis, axis, axis)))
 
 
-def _flops(node: Node) -> Dim:
-    inputs = Inputs(*node.inputs)
-    return 2 * cells(inputs.X, 0, 2) * (cells(inputs.W) + cells(inputs.R))
-
-
-LAYERS = (
-    Layer("RNN", recurrent.rnn_cell, gates=1, states=1, default_activations=("Tanh",)),
-    Layer("GRU", recurrent.gru_cell, gates=3, states=1, default_activations=("Sigmoid", "Tanh")),
-    Layer("LSTM", recurrent.lstm_cell, gates=4, states=2, default_activations=("Sigmoid", "Tanh", "Tanh")),
-)
-
-for _layer in LAYERS:
+for _layer in LAYERS.values():
     register(
         _layer.name,
         attributes={
@@ -89,5 +79,6 @@ for _layer in LAYERS:
         expand=functools.partial(expand, _layer),
         export=functools.partial(_export, _layer),
         batch=_batch,
-        flops=_flops,
+        gradient=functools.partial(layer_gradient, _layer),
+        flops=layer_flops,
     )

@@ -7,7 +7,7 @@ from opruntime.ir import dims, shapes
 from opruntime.ir.assumptions import Guard, guess
 from opruntime.ir.dims import Atom, Dim, Size
 from opruntime.runtime.plan.constants import Constant, Packed
-from opruntime.runtime.plan.launches import Launch, NodeInfo, Tensor
+from opruntime.runtime.plan.launches import Call, Launch, NodeInfo, Tensor
 from opruntime.runtime.plan.steps import NativeStep, NumpyStep, Plan, ShapeCheck
 
 _MOST_NAMES = 64  # of the nodes of one launch
@@ -56,11 +56,12 @@ def _stages(plan: Plan) -> list[NativeStep | list[NumpyStep]]:
 
 
 def _launch_line(position: int, launch: Launch) -> str:
-    kernel = launch.kernel_name
-    if members := [type(member.kernel).__name__ for member in launch.call.members]:
-        kernel += f"({', '.join(members)})"
     result = "" if launch.result is None else f" -> {_tensor(launch.result)}"
-    return f"{position:5} {kernel}: {_nodes(launch.nodes) or 'a copy'}{result}"
+    return f"{position:5} {_kernel(launch.call)}: {_nodes(launch.nodes) or 'a copy'}{result}"
+
+
+def _kernel(call: Call) -> str:
+    return type(call.kernel).__name__ + f"({', '.join(map(_kernel, call.members))})" * bool(call.members)
 
 
 def _nodes(nodes: Sequence[NodeInfo]) -> str:

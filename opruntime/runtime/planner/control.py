@@ -59,6 +59,10 @@ class ControlSimplifier(NarrowTypeSimplifier):
             value.type = type_
         return list(outputs)
 
+    def _needs_parts(self, node: Node) -> bool:
+        rule = rule_for(node)
+        return node.op.kernel is None and (rule is None or (rule.expands is not None and rule.expands(node)))
+
     def _plan(self, node: Node, assumed: Assumptions) -> tuple[list[Graph], list[TensorType] | None]:
         """The simplified subgraphs, and the node's types, unless only the data tells how long its scan outputs are."""
         require(optimisations.CONTROL_FLOW, "generated control flow is switched off")
