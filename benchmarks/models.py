@@ -160,6 +160,14 @@ OTHER_KINDS = _by_name(
         exported(dynamo=False, frame=_BATCH, lstm_h={1: "batch"}, lstm_c={1: "batch"}, gru_h={1: "batch"}),
         frame_feeds,
     ),
+    Workload(
+        "two_stage_detector",
+        exported(dynamo=False, image={2: "height", 3: "width"}),
+        normal("image", (1, 3, 480, 640), (1, 3, 352, 416)),
+    ),
+    Workload(
+        "deformable_attention", exported(dynamo=False, cells=_BATCH), normal("cells", (1, 2100, 256), (2, 2100, 256))
+    ),
 )
 
 AGREEMENT_ONLY = _by_name(

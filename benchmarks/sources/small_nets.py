@@ -1,5 +1,7 @@
 """One small net for each common kind of model that the pretrained ones leave out. Weights are seeded, not trained."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -207,11 +209,106 @@ class FrameRnn(nn.Module):
         return self.head(step.squeeze(0)).sigmoid(), lstm_h, lstm_c, gru_h
 
 
+class Suppress(torch.autograd.Function):
+    """The numbers of the boxes that NonMaxSuppression keeps. It is only exported, so tracing gets a stand-in."""
+
+    @staticmethod
+    def forward(context: Any, boxes: Tensor, scores: Tensor, most: int, overlap: float) -> Tensor:
+        return torch.arange(most)[:, None].expand(-1, 3)
+
+    @staticmethod
+    def symbolic(g: Any, boxes: Any, scores: Any, most: int, overlap: float) -> Any:
+        limits = (g.op("Constant", value_t=torch.tensor([limit])) for limit in (most, overlap))
+        return g.op("NonMaxSuppression", boxes, scores, *limits)
+
+
+class Align(torch.autograd.Function):
+    """RoiAlign to 7 by 7 from a stride of 16, likewise."""
+
+    @staticmethod
+    def forward(context: Any, features: Tensor, boxes: Tensor, images: Tensor) -> Tensor:
+        return features.new_zeros(len(boxes), features.shape[1], 7, 7)
+
+    @staticmethod
+    def symbolic(g: Any, features: Any, boxes: Any, images: Any) -> Any:
+        sizes = {"output_height_i": 7, "output_width_i": 7, "sampling_ratio_i": 2, "spatial_scale_f": 1 / 16}
+        return g.op("RoiAlign", features, boxes, images, **sizes)
+
+
+class TwoStageDetector(nn.Module):
+    """In the manner of Faster R-CNN: proposals from anchors, and a box head on as many as survive."""
+
+    output_names = ("boxes", "scores")
+    SIDES = (32.0, 64.0, 128.0)
+
+    def __init__(self, width: int = 128, classes: int = 21) -> None:
+        super().__init__()
+        steps = ((3, 16), (16, 32), (32, 64), (64, width))
+        self.backbone = nn.Sequential(*(conv_block(*step, 3, nn.ReLU, stride=2) for step in steps))
+        self.proposals = nn.Sequential(conv_block(width, width, 3, nn.ReLU), nn.Conv2d(width, 5 * len(self.SIDES), 1))
+        self.head = nn.Sequential(nn.Flatten(), nn.Linear(49 * width, 512), nn.ReLU(), nn.Linear(512, 4 + classes))
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.backbone(image)
+        if not torch.jit.is_tracing():  # only the statistics of the convolutions are being taken
+            return features, self.proposals(features)
+        raw = self.proposals(features)[0].permute(1, 2, 0).reshape(*features.shape[2:], len(self.SIDES), 5)
+        down, across = torch.meshgrid(*(16.0 * torch.arange(size) + 8 for size in features.shape[2:]), indexing="ij")
+        sides = torch.tensor(self.SIDES)[:, None]
+        centres = torch.stack([across, down], -1)[:, :, None] + 0.2 * sides * raw[..., :2]
+        halves = 0.5 * sides * torch.exp(0.3 * raw[..., 2:4])
+        scores, best = raw[..., 4].flatten().topk(1000)
+        boxes = torch.cat([centres - halves, centres + halves], -1).reshape(-1, 4)[best].clamp(min=0)
+        kept = Suppress.apply(boxes[None], scores.sigmoid()[None, None], 300, 0.7)
+        boxes = boxes[kept[:, 2]]
+        found = self.head(Align.apply(features, boxes, kept[:, 0]))
+        return boxes + found[:, :4], found[:, 4:].softmax(-1)
+
+
+class DeformableAttention(nn.Module):
+    """An encoder layer in the manner of Deformable DETR: each cell of three maps samples a few places in each."""
+
+    output_names = ("encoded",)
+    SIDES, HEADS, POINTS = (40, 20, 10), 8, 4
+
+    def __init__(self, width: int = 256) -> None:
+        super().__init__()
+        samples = self.HEADS * len(self.SIDES) * self.POINTS
+        self.values, self.output = nn.Linear(width, width), nn.Linear(width, width)
+        self.offsets, self.weights, self.norm = (
+            nn.Linear(width, 2 * samples),
+            nn.Linear(width, samples),
+            nn.LayerNorm(width),
+        )
+        lines = [(torch.arange(side) + 0.5) / side * 2 - 1 for side in self.SIDES]
+        self.centres = torch.cat([torch.cartesian_prod(line, line).flip(1) for line in lines])
+
+    def forward(self, cells: Tensor) -> Tensor:
+        batch, count, width = cells.shape
+        maps = self.values(cells).split([side * side for side in self.SIDES], 1)
+        offsets = self.offsets(cells).view(batch, count, self.HEADS, len(self.SIDES), self.POINTS, 2)
+        places = self.centres[:, None, None, None] + 0.2 * offsets
+        weights = self.weights(cells).view(batch, count, self.HEADS, -1).softmax(-1)
+        sampled = [
+            functional.grid_sample(
+                each.transpose(1, 2).reshape(batch * self.HEADS, -1, side, side),
+                places[:, :, :, level].transpose(1, 2).flatten(0, 1),
+                align_corners=False,
+            )
+            for level, (each, side) in enumerate(zip(maps, self.SIDES))
+        ]
+        weights = weights.transpose(1, 2).reshape(batch * self.HEADS, 1, count, -1)
+        mixed = (torch.stack(sampled, -2).flatten(-2) * weights).sum(-1).view(batch, width, count)
+        return self.norm(cells + self.output(mixed.transpose(1, 2)))
+
+
 NETS: dict[str, type[nn.Module]] = {
     "mobilenet": MobileNet,
     "detector": Detector,
     "audio1d": Audio1d,
     "frame_rnn": FrameRnn,
+    "two_stage_detector": TwoStageDetector,
+    "deformable_attention": DeformableAttention,
 }
 
 

@@ -39,7 +39,11 @@ class Assumptions:
     guesses: dict[Atom, int] = field(default_factory=dict)
 
     volatile: set[Atom] = field(default_factory=set)
-    """Counts, such as NonZero's, that may be anything from run to run. They are only ever assumed equal to a size."""
+    """Counts, such as NonZero's, that may be anything from run to run. A plan only assumes them equal to a size."""
+
+    provisos: dict[Guard, None] | None = None
+    """Bounds on counts, such as that some box was found. One that fails costs no new plan: that run computes the
+    regions that rely on it in NumPy. It is None until the shapes are settled, since they must hold either way."""
 
     _granted: set[tuple[Dim, Dim]] = field(default_factory=set, repr=False, compare=False)
     """The pairs for which `at_least` already holds. Every node asks about the same few."""
@@ -70,7 +74,10 @@ class Assumptions:
         assert isinstance(size, Size)
         symbols = dims.symbols(size)
         if not self.volatile.isdisjoint(symbols) and not (exact and len(symbols) > 1):
-            return False
+            if exact or self.provisos is None:
+                return False
+            self.provisos[Guard(size, exact)] = None
+            return True
         guard = Guard(size, exact)
         with contextlib.suppress(KeyError, ZeroDivisionError):  # no example says otherwise
             if not guard.holds(dims.evaluate(size, self.examples)):

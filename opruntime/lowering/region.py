@@ -30,6 +30,8 @@ class Region:
     """The nodes that wait for a refused one, in order. They have not been lowered."""
     views: Mapping[Value, View]
     """Where each value lies that is not fused away."""
+    nodes: Sequence[Node]
+    """Those that it has lowered."""
 
 
 def lower_region(
@@ -67,7 +69,8 @@ def lower_region(
         launches = form_chains(machine, launches, taken, assumptions.estimate)
     setup = live_launches(r.drafts.setup, live)
     inputs = {value: view for value, view in r.values.inputs.items() if view.buffer in live}
-    return Region(inputs, placed, launches, setup, refused, left_over, r.values.views | placed)
+    lowered = [node for node in nodes if node.output in r.values.makers]
+    return Region(inputs, placed, launches, setup, refused, left_over, r.values.views | placed, lowered)
 
 
 def _lower_nodes(r: Lowering, nodes: Sequence[Node]) -> tuple[dict[Node, str], list[Node]]:

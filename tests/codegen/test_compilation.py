@@ -1,15 +1,23 @@
 """When code is compiled, for which machines, and that how the work is cut never shows in a result."""
 
+import re
+
 import numpy as np
 import pytest
 
 import opruntime
 from opruntime.codegen import compiler, machine, team
+from opruntime.codegen.kernel import Kernel
 from tests.conftest import force_generated_code
 from tests.runtime.models import run_script
 from tests.support import assert_close, make_graph, normal
 
 AARCH64 = machine.Machine("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
+AVX512 = machine.Machine(
+    "x86_64-unknown-linux-gnu",
+    "skylake-avx512",
+    frozenset({"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"}),
+)
 
 
 def floats(*shape):
@@ -55,7 +63,8 @@ MODELS = {
 }
 
 
-def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
+def noted_routines(monkeypatch, processor):
+    """Sessions now plan for this processor, and add their routines here instead of loading them."""
     force_generated_code(monkeypatch)
     routines = {}
 
@@ -63,9 +72,14 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         routines[routine] = function = routine.function(target)
         return compiler.Compiled(0, tuple(getattr(function, "interface", ())))
 
-    monkeypatch.setattr(machine, "current", lambda: AARCH64)
+    monkeypatch.setattr(machine, "current", lambda: processor)
     monkeypatch.setattr(compiler, "load_all", lambda many, target: [note(routine, target) for routine in many])
     monkeypatch.setattr(team, "_callable", lambda routine, target: note(routine, target) and (lambda *words: None))
+    return routines
+
+
+def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
+    routines = noted_routines(monkeypatch, AARCH64)
     graphs = [make() for make, _ in MODELS.values()] + [
         make_graph(others, floats(7, 24), np.ones((40, 9), np.uint8))[0]
     ]
@@ -81,6 +95,48 @@ def test_every_kind_of_kernel_compiles_for_aarch64(monkeypatch):
         assembly = compiler.compile_object(function.source("routine"), AARCH64, assembly=True)
         assert "\tret" in assembly
         assert "\tbl\t" not in assembly, "generated code is linked with no library that it could call"
+
+
+def single_operators(b, x, places):
+    rows, grid = b.Reshape(x, [-1, 64]), b.Reshape(x, [1, -1, 32, 2])
+    split = {"nodes_modes": np.uint8([0]), "nodes_splits": np.float32([0]), "leaf_weights": np.float32([1, 2])}
+    tree = {f"nodes_{name}": [1] for name in ("featureids", "truenodeids", "trueleafs", "falseleafs")}
+    wide = b.Cast(rows, to=np.float64)
+    return (
+        *b.TopK(rows, [5]),
+        *b.TopK(wide, [70], axis=0),
+        b.GridSample(x, grid),
+        b.GridSample(x[:, :2], grid, padding_mode="reflection"),
+        b.RoiAlign(x, rows[:, :4], places[:, 0]),
+        b.NonMaxSuppression(b.Reshape(x, [1, -1, 4]), b.Reshape(rows[:, :16], [1, 1, -1]), np.array([9])),
+        b.ScatterElements(rows, places % places, b.GatherElements(rows, places)),
+        b.MaxUnpool(x, b.Reshape(places, b.Shape(x)), kernel_shape=[2, 2]),
+        b.Col2Im(b.Reshape(x, [1, -1, 64]), [9, 16], [2, 2], strides=[1, 2]),
+        b.CumSum(rows, 0) + b.CumProd(rows, 1),
+        b.TreeEnsemble(rows, tree_roots=[0], leaf_targetids=[0, 0], nodes_falsenodeids=[0], **split, **tree),
+        b.Pow(b.Erf(b.Tanh(b.Asin(b.Tan(wide)))), wide) + b.Mod(wide, b.Cosh(wide), fmod=1),
+    )
+
+
+@pytest.mark.parametrize("processor", [AARCH64, AVX512], ids=["aarch64", "avx512"])
+def test_the_kinds_for_single_operators_compile_elsewhere(monkeypatch, processor):
+    routines = noted_routines(monkeypatch, processor)
+    opruntime.Session(make_graph(single_operators, floats(1, 128, 8, 8), np.ones((128, 64), np.int64))[0], threads=1)
+    kinds = {type(routine).__name__ for routine in routines}
+    assert kinds >= {
+        "Top",
+        "Suppress",
+        "Sample",
+        "AlignRegions",
+        "Scatter",
+        "FoldPatches",
+        "RunningTotals",
+        "WalkTrees",
+    }
+    for routine, function in routines.items():
+        assembly = compiler.compile_object(function.source("routine"), processor, assembly=True)
+        assert "\tret" in assembly
+        assert not isinstance(routine, Kernel) or not re.search(r"\t(bl|callq)\t", assembly), routine
 
 
 @pytest.mark.parametrize("name", MODELS)

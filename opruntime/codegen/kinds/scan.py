@@ -12,6 +12,7 @@ from opruntime.codegen.machine import CACHE_LINE, Machine
 from opruntime.codegen.schedules import BoundCut, Count, Schedule, UnitCut, ceil_divide, own_units, share_evenly
 
 _LINES = 4  # scanned side by side, to hide each step's latency
+_ROWS_AHEAD = 2
 _WIDEST_PART = 4096  # bytes of running totals, which stay in the first-level cache
 
 
@@ -82,12 +83,14 @@ class RunningTotals(Kernel):
             (totals + column).store(self._neutral(k, lanes))
         with k.loop(0, args.length) as time:
             row = origin + time * args.y.strides[1]
-            k.vectors(
-                0,
-                width,
-                lanes,
-                lambda at, mask: (totals + at).store(self._step(k, (totals + at).load(lanes), row + at, time, mask)),
-            )
+            ahead = row + _ROWS_AHEAD * args.y.strides[1]
+
+            def advance(at: Expr, mask: Expr | None) -> None:
+                for view in (args.x, args.y):  # the processor would fetch the rest of the row, which is another's
+                    (view.of(self.dtype) + (ahead + at)).prefetch()
+                (totals + at).store(self._step(k, (totals + at).load(lanes), row + at, time, mask))
+
+            k.vectors(0, width, lanes, advance)
 
 
 class ScanSchedule(Schedule):

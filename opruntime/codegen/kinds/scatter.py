@@ -1,7 +1,7 @@
 """Writing a tensor at given places, in a fixed order. Each unit of work owns a share of the result, so none race."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from opruntime.codegen.schedules import (
 Span: TypeAlias = tuple[Expr, Expr]
 
 _GROUP = 16  # indices that are looked at together
+_STARTED_TOGETHER = 1024
 _NARROWEST_PART = 2 * CACHE_LINE  # bytes
 
 
@@ -47,6 +48,10 @@ class ScatterCut(UnitCut[S, P]):
     parts: S
 
 
+def _is_own(row: Expr, rows: Span) -> Expr:
+    return (row - rows[0]).within(rows[1] - rows[0])
+
+
 class Scatter(Kernel):
     """y[outer, indices[i], :] takes in each updates[outer, i, :], in order. All are dense.
 
@@ -60,8 +65,8 @@ class Scatter(Kernel):
     components: int = 1
     has_start: bool = False
     """Whether y starts as the argument `x`, rather than as zeros."""
-    by_cell: bool = False
-    """Whether each update has an index of its own, indices[outer, i, :]."""
+    indexed: Literal["rows", "cells", "line"] = "rows"
+    """With "cells" each update has an index of its own, indices[outer, i, :]. A "line" is that with a width of 1."""
     wraps: bool = True
     """Whether a negative index counts from the end."""
 
@@ -77,16 +82,21 @@ class Scatter(Kernel):
                 x = args.x.of(self.dtype) + (origin + at) if self.has_start and args.x else None
                 (y + at).store(k.constant(0, self.dtype, lanes) if x is None else x.load(lanes, mask), mask)
 
-            is_whole = cut.parts.equals(1)  # then the band is one run
-            with k.loop(rows[0], k.select(is_whole, rows[0] + 1, rows[1])) as row:
-                stop = k.select(is_whole, rows[1] * width, row * width + columns[1])
-                k.vectors(row * width + columns[0], stop, lanes, start)
-            if self.by_cell:
-                self._cells(k, y, args.indices.of(self.index_dtype) + outer * count * width, updates, rows, columns)
-            else:
-                self._rows(k, y, updates, rows, columns)
+            def start_cells(low: Expr, high: Expr) -> None:
+                k.vectors(low, high, lanes, start)
 
-    def _rows(self, k: Task, y: Pointer, updates: Pointer, rows: Span, columns: Span) -> None:
+            indices = args.indices.of(self.index_dtype) + outer * count * width
+            if self.indexed == "line":
+                self._line(k, y, indices, updates, rows, start_cells)
+            elif self.indexed == "cells":
+                with k.loop(*rows) as row:
+                    start_cells(row * width + columns[0], row * width + columns[1])
+                self._cells(k, y, indices, updates, rows, columns)
+            else:
+                start_cells(rows[0] * width, rows[1] * width)
+                self._rows(k, y, updates, rows)
+
+    def _rows(self, k: Task, y: Pointer, updates: Pointer, rows: Span) -> None:
         args, lanes = k.arguments(ScatterArguments), k.machine.lanes(self.dtype)
         with k.loop(0, args.count) as i:
             row = k.index(0)
@@ -100,49 +110,82 @@ class Scatter(Kernel):
                     args.width.equals(1),  # masked vectors would stall on their neighbours
                     lambda: self._take_in(total, update, 0, None),
                     lambda: k.vectors(
-                        *columns, lanes, lambda at, mask: self._take_in(total + at, update + at, lanes, mask)
+                        0, args.width, lanes, lambda at, mask: self._take_in(total + at, update + at, lanes, mask)
                     ),
                 )
 
+    def _line(
+        self, k: Task, y: Pointer, indices: Pointer, updates: Pointer, rows: Span, start: Callable[[Expr, Expr], None]
+    ) -> None:
+        """Indices often rise, so cells get their start only just before they are needed, and are then in cache."""
+        started = k.variable(rows[0])
+
+        def start_up_to(stop: Expr) -> None:
+            start(started.value, stop)
+            started.value = stop
+
+        def quickly(low: Expr, group: Expr) -> None:
+            with k.repeat(lambda: (group >= started.value).any()):
+                start_up_to(k.at_most(started.value + _STARTED_TOGETHER, rows[1]))
+            for at in [low + lane for lane in range(_GROUP)]:
+                self._take_in(y + indices[at], updates + at, 0, None)
+
+        def place(row: Expr, at: Expr) -> Pointer:
+            with k.when(_is_own(row, (started.value, rows[1])), rarely=True):
+                start_up_to(k.at_most(row + _STARTED_TOGETHER, rows[1]))
+            return y + row
+
+        self._in_groups(k, indices, updates, rows, (k.index(0), k.arguments(ScatterArguments).count), place, quickly)
+        start_up_to(rows[1])
+
     def _cells(self, k: Task, y: Pointer, indices: Pointer, updates: Pointer, rows: Span, columns: Span) -> None:
-        """Indices often come in runs, so a group of them is first tested for the cases that need no care."""
-        args, elsewhere = k.arguments(ScatterArguments), k.array(1, self.dtype)
-        length, width, is_line = args.length, args.width, args.width.equals(1)
-        step = k.select(is_line, 0, 1)  # of the column, from one update to the next
+        args = k.arguments(ScatterArguments)
+        with k.loop(0, args.count) as i:
+            index, update = indices + i * args.width, updates + i * args.width
 
-        def is_own(row: Expr) -> Expr:
-            return (row - rows[0]).within(rows[1] - rows[0])
+            def place(row: Expr, at: Expr) -> Pointer:
+                return y + (row.to(I64) * args.width + at)
 
-        with k.loop(0, k.select(is_line, 1, args.count)) as i:
-            first, stop = columns[0], k.select(is_line, args.count, columns[1])
-            index, update = indices + i * width, updates + i * width
+            def quickly(low: Expr, group: Expr) -> None:
+                k.either(
+                    group.differs(index[low].to(I64)).any(),
+                    lambda: [
+                        self._take_in(place(index[low + n], low + n), update + (low + n), 0, None)
+                        for n in range(_GROUP)
+                    ],
+                    lambda: self._take_in(place(index[low], low), update + low, _GROUP, None),
+                )
 
-            def carefully(low: Expr, high: Expr) -> None:
-                with k.loop(low, high) as at:
-                    row = from_front(k, index[at], length, self.wraps)
-                    self._take_in(k.select(is_own(row), y + (row * width + at * step), elsewhere), update + at, 0, None)
+            self._in_groups(k, index, update, rows, columns, place, quickly)
 
-            whole = stop - (stop - first) % _GROUP
-            with k.loop(first, whole, _GROUP) as low:
-                group = (index + low).load(_GROUP).to(I64)
+    def _in_groups(
+        self,
+        k: Task,
+        indices: Pointer,
+        updates: Pointer,
+        rows: Span,
+        span: Span,
+        place: Callable[[Expr, Expr], Pointer],
+        quickly: Callable[[Expr, Expr], None],
+    ) -> None:
+        """A group of indices that all lie in the band needs no more checks, and one wholly in other bands no work."""
+        length, elsewhere = k.arguments(ScatterArguments).length, k.array(1, self.dtype)
 
-                def directly() -> None:
-                    def singly() -> None:
-                        for at in [low + lane for lane in range(_GROUP)]:
-                            self._take_in(y + (index[at].to(I64) * width + at * step), update + at, 0, None)
+        def carefully(low: Expr, high: Expr) -> None:
+            with k.loop(low, high) as at:
+                row = from_front(k, indices[at], length, self.wraps)
+                self._take_in(k.select(_is_own(row, rows), place(row, at), elsewhere), updates + at, 0, None)
 
-                    row = group.lane(0)
-                    is_one_row = ~is_line & ~group.differs(row).any()
-                    k.either(
-                        is_one_row, lambda: self._take_in(y + (row * width + low), update + low, _GROUP, None), singly
-                    )
+        whole = span[1] - (span[1] - span[0]) % _GROUP
+        with k.loop(span[0], whole, _GROUP) as low:
+            group = (indices + low).load(_GROUP).to(I64)
 
-                def unless_others() -> None:
-                    with k.when((is_own(group) | ~group.within(length)).any()):
-                        carefully(low, low + _GROUP)
+            def unless_others() -> None:
+                with k.when((_is_own(group, rows) | ~group.within(length)).any()):
+                    carefully(low, low + _GROUP)
 
-                k.either((~is_own(group)).any(), unless_others, directly)
-            carefully(whole, stop)
+            k.either((~_is_own(group, rows)).any(), unless_others, lambda: quickly(low, group))
+        carefully(whole, span[1])
 
     def _take_in(self, total: Pointer, update: Pointer, lanes: int, mask: Expr | None) -> None:
         value = update.load(lanes, mask)
@@ -157,7 +200,7 @@ class ScatterSchedule(Schedule):
     width: Count
 
     def cut(self, machine: Machine, threads: int) -> BoundCut:
-        lanes, by_cell = machine.lanes(self.kernel.dtype), self.kernel.by_cell
+        lanes, by_cell = machine.lanes(self.kernel.dtype), self.kernel.indexed != "rows"
         cycles = 4 * (self.length * self.width / lanes + self.count * ceil_divide(self.width, 2 if by_cell else lanes))
         wanted = min(task_count(cycles, threads), ceil_divide(threads, self.outer))
         # Every band reads all the indices, which are many if each cell has one.

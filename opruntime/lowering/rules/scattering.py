@@ -1,6 +1,7 @@
 """The operators that write a tensor at given places."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from opruntime.codegen.kinds.folding import FoldArguments, FoldedAxis, FoldPatches
 from opruntime.codegen.kinds.scatter import Scatter, ScatterArguments, ScatterSchedule
@@ -67,7 +68,8 @@ def _scatter_elements(r: Lowering, node: Node) -> View:
     # Indices that were only broadcast along the other axes move whole rows.
     by_cell = x.rank == 1 or not set(indices.moving_axes) <= {axis}
     operation, is_zero = _SCATTER_OPERATIONS[node.attrs["reduction"]], _is_zeros(x)
-    kernel = Scatter(x.dtype, indices.dtype, operation, has_start=not is_zero, by_cell=by_cell)
+    indexed: Any = "rows" if not by_cell else "line" if dims.product(x.dims[axis + 1 :]) == 1 else "cells"
+    kernel = Scatter(x.dtype, indices.dtype, operation, has_start=not is_zero, indexed=indexed)
     indices = r.dense(indices if by_cell else indices.permute([axis]))
     return _scatter(r, kernel, x.dims, axis, indices, r.dense(updates), None if is_zero else r.dense(x))
 
@@ -80,7 +82,7 @@ def _is_zeros(x: View) -> bool:
 def _max_unpool(r: Lowering, node: Node) -> View:
     x, indices = (r.dense(r.view(value)) for value in node.operands[:2])
     r.require_same(x.dims, indices.dims)
-    kernel = Scatter(x.dtype, INT64, None, by_cell=True, wraps=False)
+    kernel = Scatter(x.dtype, INT64, None, indexed="line", wraps=False)
     flat = (view.restride([view.size], [1]) for view in (indices, x))
     return reshape(r, _scatter(r, kernel, [dims.product(node.output.dims)], 0, *flat), node.output.dims)
 
@@ -91,7 +93,7 @@ def _scatter(
     """The indices name the result's axes from `axis` on."""
     y, stop = checked_result(r, kernel.dtype, sizes), axis + kernel.components
     length, count, width = dims.product(sizes[axis:stop]), indices.size // kernel.components, dims.product(sizes[stop:])
-    count = indices.dims[axis] if kernel.by_cell else count
+    count = indices.dims[axis] if kernel.indexed != "rows" else count
     arguments = ScatterArguments(
         y=y, indices=indices, updates=updates, x=x, lengths=sizes[axis:stop], length=length, count=count, width=width
     )

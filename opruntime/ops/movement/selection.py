@@ -14,6 +14,8 @@ from opruntime.ops.axes import along_an_axis
 from opruntime.ops.batching import Batch, leading
 from opruntime.ops.common import entries, shape_of, zeros_like
 
+_WIDE_SLICE = 8
+
 
 def _resized(x: Value, axis: int | None, length: Dim | None) -> TensorType:
     """x's type with another length along the axis. No axis means that x is flattened first."""
@@ -43,6 +45,8 @@ def _infer_non_zero(x: Value) -> TensorType:
 
 def _non_zero(x: np.ndarray) -> np.ndarray:
     flat = np.flatnonzero(x)  # several times faster than searching along every axis
+    if x.ndim == 1:
+        return flat[None]
     y = np.empty((x.ndim, flat.size), INT64)
     for axis in reversed(range(x.ndim)):
         outer = flat // max(x.shape[axis], 1)
@@ -79,6 +83,13 @@ def _compress(x: np.ndarray, condition: np.ndarray, *, axis: int | None) -> np.n
     return indexing.gather(source, np.flatnonzero(condition), shapes.axis_index(axis or 0, source.ndim))
 
 
+def _expand_compress(b: Builder, x: Value, condition: Value, *, axis: int | None) -> Value:
+    """The gather can then join the generated code that follows, which repays a list of positions if slices are wide."""
+    if axis is None or dims.below(dims.product(x.dims[axis:][1:]), _WIDE_SLICE):
+        raise Error("its slices are narrow")
+    return b.Gather(x, b.Squeeze(b.NonZero(condition), [0]), axis=axis)
+
+
 def _batch_compress(batch: Batch) -> Any:
     if batch.node.attrs["axis"] is None:
         return batch.apply({0: batch.b.Flatten(batch.inputs[0], axis=1)}, axis=1)
@@ -89,6 +100,7 @@ register(
     "Compress",
     infer=_infer_compress,
     kernel=_compress,
+    expand=_expand_compress,
     gradient=lambda b, node, dy: _put_back(b, node, dy, b.Reshape(b.NonZero(node.inputs[1]), [-1])),
     kind="move",
     batch=_batch_compress,

@@ -9,12 +9,13 @@ import numpy as np
 
 from opruntime.codegen.machine import Machine
 from opruntime.ir import Node
+from opruntime.ir.assumptions import Guard
 from opruntime.kernels import mapped_files
 from opruntime.runtime.executor import cache_steps
 from opruntime.runtime.executor.context import PlanDoesNotApplyError, Resources, Watch
 from opruntime.runtime.executor.ownership import owned
 from opruntime.runtime.executor.python_steps import LinkedStep, link_numpy_step, link_sizes_step
-from opruntime.runtime.executor.sizes import Sizes, link_check
+from opruntime.runtime.executor.sizes import Sizes, link_check, link_guards
 from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.steps import (
     EvictStep,
@@ -24,6 +25,7 @@ from opruntime.runtime.plan.steps import (
     PreserveStep,
     ReserveStep,
     SizesStep,
+    Step,
     ViewStep,
 )
 
@@ -60,19 +62,30 @@ class Executable:
         addresses = {number: array.ctypes.data for number, array in self._for_kernels.items()}
         self.kernels: list[Callable[..., Any]] = []
         """Those of the NumPy steps."""
-        linked: list[LinkedStep] = []
-        for step in plan.steps:
+
+        def link(step: Step) -> LinkedStep:
             if isinstance(step, NativeStep):
                 assert native is not None
-                linked.append(native_steps.LinkedNativeStep(step, native, addresses, resources.workspaces))
-            elif isinstance(step, NumpyStep):
+                return native_steps.LinkedNativeStep(step, native, addresses, resources.workspaces)
+            if isinstance(step, NumpyStep):
                 self.kernels.append(kernel_for(step.node, [self._registers[at] for at in step.reads]))
-                linked.append(link_numpy_step(step, self.kernels[-1]))
-            else:
-                linked.append(_LINKERS[type(step)](step))
+                return link_numpy_step(step, self.kernels[-1])
+            return _LINKERS[type(step)](step)
+
+        linked = [
+            _provided(step.provisos, link(step), list(map(link, step.otherwise)))
+            if isinstance(step, NativeStep) and step.provisos
+            else link(step)
+            for step in plan.steps
+        ]
         self._entry = plan.entry and link_check(plan.entry)
         self._steps = list(zip(linked, _last_uses(plan)))
-        fresh = {register for step in plan.steps if isinstance(step, NativeStep) for register in step.writes}
+        fresh = {
+            register
+            for step in plan.steps
+            if isinstance(step, NativeStep) and not step.provisos
+            for register in step.writes
+        }
         given = [register for position, register in enumerate(plan.outputs) if position not in plan.in_place]
         self._has_fresh_outputs = len(fresh.intersection(given)) == len(given)
         self._has_caches = any(isinstance(step, ReserveStep) for step in plan.steps)
@@ -105,9 +118,24 @@ class Executable:
         return list(map(values.__getitem__, self.plan.outputs))
 
 
+def _provided(provisos: Sequence[Guard], step: LinkedStep, otherwise: Sequence[LinkedStep]) -> LinkedStep:
+    hold = link_guards(provisos)
+
+    def run(values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
+        for each in (step,) if hold(sizes) else otherwise:
+            each(values, sizes, watch)
+
+    return run
+
+
 def _last_uses(plan: Plan) -> list[list[int]]:
     """For each step, the registers that no later one needs."""
-    last = {register: index for index, step in enumerate(plan.steps) for register in (*step.reads, *step.writes)}
+    last = {
+        register: index
+        for index, step in enumerate(plan.steps)
+        for part in (step, *(step.otherwise if isinstance(step, NativeStep) else ()))
+        for register in (*part.reads, *part.writes)
+    }
     dropped: list[list[int]] = [[] for _ in plan.steps]
     given = {*range(1 + len(plan.input_names)), *(register for register, _ in plan.preset)}  # these live on anyway
     for register in last.keys() - given - set(plan.outputs):

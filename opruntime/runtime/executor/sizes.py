@@ -64,6 +64,19 @@ class Formulas:
         return dims.evaluate_all(self._sizes, values)
 
 
+def link_guards(guards: Sequence[Guard]) -> Callable[[Sizes], bool]:
+    """Whether they all hold."""
+    formulas = Formulas(guard.size for guard in guards)
+
+    def hold(sizes: Sizes) -> bool:
+        try:
+            return all(map(Guard.holds, guards, formulas(sizes)))
+        except ZeroDivisionError:
+            return False
+
+    return hold
+
+
 def link_check(check: ShapeCheck) -> Callable[[Sequence[Any], Sizes], None]:
     """A function of the registers that adds to the sizes, or says that the plan does not apply."""
     registers, bindings, guards = check.registers, check.bindings, check.guards

@@ -76,6 +76,9 @@ class NativeStep(NamedTuple):
     """The sizes of its nodes' tensors. Many get no memory, but computing terabytes would take hours all the same."""
     in_place: tuple[tuple[int, int], ...] = ()
     """The position of each output that may overwrite an input, and that input's."""
+    provisos: tuple[Guard, ...] = ()
+    otherwise: tuple[NumpyStep | SizesStep, ...] = ()
+    """What a run does instead if its counts break one of the provisos."""
 
 
 class ReserveStep(NamedTuple):

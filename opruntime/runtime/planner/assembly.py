@@ -7,6 +7,7 @@ from opruntime.errors import Error
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.assumptions import Assumptions, Guard
 from opruntime.ir.dims import Atom, Dim, symbols_in
+from opruntime.ir.graph import needed_nodes
 from opruntime.lowering.region import Region
 from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.launches import Tensor
@@ -27,7 +28,7 @@ from opruntime.runtime.planner.partition import OnNumpy
 from opruntime.runtime.planner.regions import Regions
 from opruntime.runtime.planner.registers import Registers
 from opruntime.runtime.planner.simplifying import Simplified
-from opruntime.runtime.planner.stages import decided_by_sizes, follows_sizes
+from opruntime.runtime.planner.stages import decided_by_sizes, follows_sizes, symbols_of
 
 _ENTRY = -1
 
@@ -78,12 +79,33 @@ class Assembler:
         self._add_on_demand(region.inputs)
         self._preserve(region)
         registers = self._registers
+        replacements = () if self._assumptions.provisos else replacements
         if replacements:  # an earlier step or the caller may still see the input
             seen = {at for step in self._steps for at in step.reads} | {registers[y] for y in self._graph.outputs}
             replacements = [(y, x) for y, x in replacements if registers[x] not in seen]
         step, symbols = self._regions.step(region, self._binders.keys(), replacements)
         self._require_known(symbols)
-        self._steps.append(step)
+        provisos = self._provisos(region)
+        self._steps.append(step._replace(provisos=provisos, otherwise=self._in_numpy(region)) if provisos else step)
+
+    def _provisos(self, region: Region) -> tuple[Guard, ...]:
+        if not self._assumptions.provisos:
+            return ()
+        values = (value for node in region.nodes for value in (*node.operands, *node.outputs))
+        counts = set().union(*map(symbols_of, values)) & self._assumptions.volatile
+        involved = {guard: dims.symbols(guard.size) for guard in self._assumptions.provisos}
+        return tuple(
+            guard for guard, symbols in involved.items() if symbols & counts and symbols <= self._binders.keys()
+        )
+
+    def _in_numpy(self, region: Region) -> tuple[NumpyStep | SizesStep, ...]:
+        nodes = needed_nodes(region.nodes, region.outputs)
+        shapes = dict.fromkeys(value for node in nodes for value in node.operands if follows_sizes(value))
+        return (*map(self._sizes_step, shapes), *map(self._registers.numpy_step, nodes))
+
+    def _sizes_step(self, value: Value) -> SizesStep:
+        self._require_known(symbols_in(value.items or ()))
+        return SizesStep((self._registers[value],), Tensor(value.dtype, value.dims), value.items or ())
 
     def _add_node(self, part: OnNumpy) -> None:
         node = part.node
@@ -110,9 +132,7 @@ class Assembler:
                 views[axis, value.dims[axis]].append(value)
             if follows_sizes(value) and value not in self._computed:
                 self._computed.add(value)
-                self._require_known(symbols_in(value.items or ()))
-                tensor = Tensor(value.dtype, value.dims)
-                self._steps.append(SizesStep((self._registers[value],), tensor, value.items or ()))
+                self._steps.append(self._sizes_step(value))
         for (axis, length), group in views.items():
             buffers = self._numbered(map(self._caches.residents.__getitem__, group))
             self._steps.append(ViewStep(buffers, self._numbered(group), axis, length))

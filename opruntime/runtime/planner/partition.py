@@ -11,10 +11,10 @@ from opruntime.ir.dims import Atom, symbols_in
 from opruntime.ir.inference import SMALL
 from opruntime.ir.types import BOOL, INT64
 from opruntime.lowering.region import Region, lower_region
-from opruntime.lowering.registry import rule_of, why_not_generated
+from opruntime.lowering.registry import rule_for, rule_of, why_not_generated
 from opruntime.runtime.planner.caches import Caches
 from opruntime.runtime.planner.simplifying import Simplified, check_static_sizes
-from opruntime.runtime.planner.stages import Stage, cut_into_stages, find_definers
+from opruntime.runtime.planner.stages import Stage, cut_into_stages, find_definers, follows_sizes
 
 SMALLEST_REGION = 1024
 """Elements in a region's largest tensor below which a few NumPy calls are as quick, and need no compiling."""
@@ -36,6 +36,8 @@ def partition(
     # An assumption about a size that only a run can tell keeps the node that tells it.
     guarded = symbols_in(guard.size for guard in assumptions.guards) & definers.keys()
     roots = [*graph.outputs, *(node.output for symbol, node in definers.items() if symbol in guarded)]
+    if assumptions.volatile and not caches.found and all(_reads_all_it_needs(node, definers) for node in graph.nodes):
+        assumptions.provisos = {}
     refusals, outputs = _Refusals(definers, assumptions), set(graph.outputs)
     nodes: Sequence[Node] = graph.nodes
     parts: list[OnNumpy | Region] = []
@@ -64,6 +66,14 @@ def partition(
                 break
         nodes = [node for node in nodes if node in waiting]
     return parts
+
+
+def _reads_all_it_needs(node: Node, definers: Mapping[Atom, Node]) -> bool:
+    """Whether NumPy could stand in for the node's generated code, which does not wait for inputs such as a shape."""
+    if (rule := rule_for(node)) is None or all(map(follows_sizes, node.outputs)):
+        return True
+    others = set(node.operands) - set(rule.data(node))
+    return all(value.is_constant or follows_sizes(value) for value in others) or node in definers.values()
 
 
 class _Refusals(dict[Node, OnNumpy | None]):
@@ -126,5 +136,6 @@ def _is_worth_generating(stage: Stage, outputs: set[Value], assumptions: Assumpt
         return True
     tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
     sizes = [dims.product(value.dims) for value in tensors]
-    largest = max((n if isinstance(n, int) else assumptions.estimate(n) * _ROOM_TO_GROW for n in sizes), default=-1)
+    growth = [_ROOM_TO_GROW if dims.symbols(size) - assumptions.volatile else 1 for size in sizes]
+    largest = max((assumptions.estimate(size) * factor for size, factor in zip(sizes, growth)), default=-1)
     return largest >= SMALLEST_REGION

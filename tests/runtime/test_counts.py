@@ -1,0 +1,32 @@
+"""What follows a node whose result's size depends on the data is generated too, and may get nothing."""
+
+import pickle
+
+import numpy as np
+
+import opruntime
+from tests.support import assert_close, make_graph, normal, run_graph
+
+
+def head(b, x, scores):
+    kept = b.Compress(x, scores > 0, axis=0)
+    y = b.Softmax(b.Relu(kept @ normal(16, 9, dtype=np.float32)))
+    again = b.Compress(y, y[:, 0] > 0.2, axis=0)
+    return (
+        y,
+        b.Reshape(again * 2, b.Concat(b.Shape(again, end=1), [3, 3], axis=0), allowzero=1),
+        b.ReduceSum(y, [0]),
+        kept,
+    )
+
+
+def test_one_plan_serves_every_count(generated):
+    graph, feeds = make_graph(head, normal(40, 16, dtype=np.float32), normal(40, dtype=np.float32))
+    session, name = pickle.loads(pickle.dumps(opruntime.Session(graph, threads=2))), graph.inputs[1].name
+    for count in (17, 0, 1, 40, 0):
+        feeds[name] = count - np.arange(40, dtype=np.float32)
+        assert_close(session.run(None, feeds), run_graph(graph, feeds), 1e-5)
+        assert any(step.kernel == "Product" or step.kernel == "Chain" for step in session._trace(None, feeds)) == (
+            count > 0
+        )
+    assert len(session._plans(feeds)) == 1
