@@ -73,8 +73,12 @@ def test_a_length_out_of_range_is_reported(length):
         run(*layer("GRU", 9, 2, 17, lengths=np.int32([3, length])), kernels="auto")
 
 
-def test_a_long_layer_that_is_not_generated_takes_its_numpy_kernel():
-    graph, feeds = make_graph(*layer("LSTM", 20, 2, 4, clip=0.5))
+def test_a_cell_that_the_kernel_lacks_runs_under_a_scan():
+    assert_tiers_agree(*layer("LSTM", 20, 2, 4, clip=0.5, direction="bidirectional"), dynamic=[True])
+
+
+def test_with_lengths_such_a_layer_takes_its_numpy_kernel():
+    graph, feeds = make_graph(*layer("LSTM", 20, 2, 4, clip=0.5, lengths=np.int32([20, 3])))
     assert [step.nodes[0].op.name for step in opruntime.Session(graph)._trace(None, feeds)] == ["LSTM"]
 
 
@@ -110,3 +114,12 @@ def test_gradients_of_one_row_from_one_output(name, attributes):
 
 def test_a_gradient_that_is_not_generated_takes_the_expansion():
     assert not check_gradients(*layer("GRU", 9, 2, 4, clip=0.5))
+
+
+def test_one_gradient_session_takes_any_length():
+    graph, feeds = make_graph(*layer("LSTM", 20, 3, 17), dynamic=True)
+    graph = opruntime.grad(graph, of="y1", wrt=list(feeds))
+    session = opruntime.Session(graph)
+    for steps in (20, 1, 0):
+        shorter = {**feeds, "x0": feeds["x0"][:steps]}
+        assert_close(session.run(None, shorter), run_graph(graph, shorter))

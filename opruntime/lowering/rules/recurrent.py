@@ -81,7 +81,13 @@ def is_short(node: Node) -> bool:
     return is_unrolled(node.operands[0].dims[node.attrs["layout"]])
 
 
-@lowers(*LAYERS, dtypes={F32, I32}, refuses=why_not, expands=is_short)
+def _expands(node: Node) -> bool:
+    """A cell that the kernel lacks runs under a Scan, unless there are lengths, which an expansion does not check."""
+    is_unusual = node.output.dtype == F32 and why_not(node) is not None
+    return is_short(node) or (is_unusual and split_inputs(node.inputs)[0].sequence_lens is None)
+
+
+@lowers(*LAYERS, dtypes={F32, I32}, refuses=why_not, expands=_expands)
 def _layer_rule(r: Lowering, node: Node) -> tuple[View, ...]:
     problem = problem_of(node)
     gradients = (user for user in r.users[node.operands[0]] if user.op.name == "RecurrentGradient")

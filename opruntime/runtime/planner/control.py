@@ -21,7 +21,7 @@ from opruntime.passes.narrow_types import NarrowTypeSimplifier
 from opruntime.passes.simplify import Inputs
 from opruntime.runtime.problem import fixed_elements
 
-MOST_WORK = 4 * 10**6
+MOST_WORK = 3 * 10**6
 """Flops in one run of a subgraph. With more, a plan of its own on all threads wins back the cost of calling it."""
 
 _FLOPS_IN_CELL = 4
