@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from dataclasses import dataclass
 from typing import Any
 
-from opruntime.ir import Builder, Graph, Node, TensorType, Value, own_operator, types
+from opruntime.ir import Builder, Graph, Node, TensorType, Value, own_operator, registry, types
 from opruntime.ir.rewriting import rewrite
 from opruntime.ops.common import cast
 from opruntime.ops.elementwise.common import finite_or_zero
@@ -140,6 +140,8 @@ class Forms:
             return Expression(lambda b, x: b.LogSoftmax(x, **node.attrs), x)
         if name in ("ReduceSum", "ReduceMean"):
             return self._log_of_sum(node, depth)
+        if name == "CumSum":
+            return self._log_of_running_sum(node, depth)
         if name == "Reciprocal":
             return (log := self._log(x, depth)) and Expression(lambda b, log: -log, log)
         if name not in ("Add", "Sub", "Mul", "Div"):
@@ -170,6 +172,21 @@ class Forms:
             return total - cast(b, b.Log(cast(b, b.Size(logs) / b.Max(b.Size(total), 1), types.FLOAT64)), total.dtype)
 
         return (logs := self._log(node.operands[0], depth)) and Expression(build, logs, node.input(1))
+
+    def _log_of_running_sum(self, node: Node, depth: int) -> Expression | None:
+        def build(b: Builder, logs: Value) -> Value:
+            def in_scan_order(x: Value) -> Value:
+                return b.Slice(x, [-1], [-(2**63)], [index], [-1]) if node.attrs["reverse"] else x
+
+            logs = in_scan_order(logs)
+            logs = b.Pad(logs, [1, -1], -math.inf, [index]) if node.attrs["exclusive"] else logs
+            return in_scan_order(b.LogCumSumExp(logs, axis=index))
+
+        x, axis = node.operands
+        if axis.const is None or registry.built_in("LogCumSumExp") is None:  # which an older onnx package lacks
+            return None
+        index = axis.const.item()
+        return (logs := self._log(x, depth)) and Expression(build, logs)
 
     # Angles
 

@@ -15,7 +15,7 @@ from opruntime.ir import dims, text
 from opruntime.ir.array_methods import ArrayMethods
 from opruntime.ir.dims import Dim
 from opruntime.ir.packed import PackedArray, stored
-from opruntime.ir.types import STRING, TensorType, Type
+from opruntime.ir.types import HALVES, STRING, TensorType, Type
 
 if TYPE_CHECKING:
     from opruntime.ir.builder import Builder
@@ -160,6 +160,11 @@ class Node:
         if random(*self.inputs, **self.attrs) if callable(random) else random:
             return True
         return any(node.is_random for graph in self.subgraphs.values() for node in graph.nodes)
+
+    def copy_is_gradient(self, in_backward_pass: bool) -> bool:
+        """The mark of a copy. A Cast to 16 bits keeps its own, since a plan rounds only at a forward one."""
+        rounds = in_backward_pass and self.op.kind == "cast" and self.output.dtype in HALVES
+        return self.is_gradient or (in_backward_pass and not rounds)
 
     @property
     def label(self) -> str:

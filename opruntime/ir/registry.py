@@ -129,6 +129,10 @@ class Operator:
     """(builder, node, *inputs) -> what replaces the node in a plan, or None: its outputs, or the subgraph that gives
     them from the node's captures. The inputs are simplified already, and the replacement is taken as it is."""
 
+    widens: bool = False
+    """Whether its shape rule and kernels take `widened=1`, with which a 16-bit first input gives float32. A plan then
+    makes no float32 copy of an input that may be far larger than the output."""
+
     numpy: str | None = None
     """The name of the ufunc or NumPy function that it is, which then takes Values."""
 

@@ -25,7 +25,7 @@ def copy_nodes(
     outer_name, outer_gradient = b.node_name, b.makes_gradient
     for node in nodes:
         inputs = [value and copy_of(b, value, copies, keep_names) for value in node.inputs]
-        b.node_name, b.makes_gradient = node.name or outer_name, node.is_gradient or outer_gradient
+        b.node_name, b.makes_gradient = node.name or outer_name, node.copy_is_gradient(outer_gradient)
         outputs = rule(b, node, inputs) if rule else None
         if outputs is None:
             outputs = b.add_node(node.op, inputs, node.attrs, len(node.outputs))

@@ -21,6 +21,7 @@ _BLOCK = 1 << 16  # elements that go through all the passes together, so that th
 LONG_AXIS = 1 << 18
 """Shrinking a longer axis takes memory only for the result, with no table or copy as long as the axis."""
 _TIE = 1e-6  # a position this close to halfway between two cells is a tie that rounding has blurred
+_NEGLIGIBLE = 2.0**-70  # a weight that rounding absorbs, even in float64 and thousands of times over
 _FINEST_EXACT_SCALE = 256  # scales in steps of 1/256 multiply in integers, which symbolic sizes can follow
 _FINEST_FRACTION = 4096
 _LONGEST_EXACT = 1 << 22  # up to here, float32's errors cannot carry length * p / q to the next whole number
@@ -151,7 +152,21 @@ def axis_taps(change: AxisChange, method: Method) -> Taps:
     positions, offsets = _windows(change, method, outside)
     memory.check_size([change.new_length, len(offsets)], FLOAT64)
     sources, weights = _filter(change, method, positions, offsets)
-    return Taps(sources, weights / _divisors(method, weights.sum(axis=1, keepdims=True)), outside)
+    return _without_zeros(sources, weights / _divisors(method, weights.sum(axis=1, keepdims=True)), outside)
+
+
+def _without_zeros(sources: np.ndarray, weights: np.ndarray, outside: np.ndarray) -> Taps:
+    """A weight of zero would make NaN of an infinite cell, and a test for it would slow every tap.
+
+    So such taps come first in their row, and read the first real tap's cell, with its sign and a negligible weight.
+    """
+    rows = np.flatnonzero((weights == 0).any(axis=1) & weights.any(axis=1))
+    order = rows[:, None], np.argsort(weights[rows] != 0, axis=1, kind="stable")
+    is_real = weights[order] != 0
+    first = rows[:, None], np.argmax(weights[rows] != 0, axis=1)[:, None]
+    sources[rows] = np.where(is_real, sources[order], sources[first])
+    weights[rows] = np.where(is_real, weights[order], np.copysign(_NEGLIGIBLE, weights[first]))
+    return Taps(sources, weights, outside)
 
 
 def _rounded_positions(change: AxisChange, method: Method) -> tuple[np.ndarray, np.ndarray]:
@@ -228,7 +243,7 @@ def adjoint_taps(change: AxisChange, method: Method) -> Taps:
     forward = axis_taps(change, method)
     weights = np.ones(forward.sources.shape) if forward.weights is None else forward.weights.copy()
     weights[forward.outside] = 0
-    readers, taps = np.nonzero(weights)
+    readers, taps = np.nonzero(abs(weights) > _NEGLIGIBLE)
     order = np.argsort(forward.sources[readers, taps], kind="stable")
     readers, taps = readers[order], taps[order]
     counts = np.bincount(forward.sources[readers, taps], minlength=change.length)
@@ -236,9 +251,8 @@ def adjoint_taps(change: AxisChange, method: Method) -> Taps:
         return Taps(np.zeros((change.length, 1), np.intp), None, np.arange(change.length))
     memory.check_size([change.length, counts.max()], FLOAT64)
     slots = np.arange(counts.max())
-    # A short row repeats its last reader at weight zero.
     entries = np.minimum((counts.cumsum() - counts)[:, None] + slots, counts.cumsum()[:, None] - 1)
-    return Taps(
+    return _without_zeros(
         readers[entries], weights[readers, taps][entries] * (slots < counts[:, None]), np.flatnonzero(counts == 0)
     )
 
@@ -252,10 +266,10 @@ def repeats_cells(change: AxisChange, method: Method) -> bool:
     return taps.weights is None and not taps.outside.size and np.array_equal(taps.sources[:, 0], repeated)
 
 
-def resize(x: np.ndarray, changes: Sequence[AxisChange], method: Method, fill: float) -> np.ndarray:
-    out = memory.empty(resized_shape(x.shape, changes), x.dtype)
+def resize(x: np.ndarray, changes: Sequence[AxisChange], method: Method, fill: float, dtype: np.dtype) -> np.ndarray:
+    out = memory.empty(resized_shape(x.shape, changes), dtype)
     if not changes or not out.size:
-        return out if changes else x
+        return out if changes else x.astype(dtype, copy=False)
     tables = {}
     for change in sorted(changes, key=lambda change: change.new_length / change.length):
         if change.length > max(LONG_AXIS, 2 * change.new_length):
@@ -264,7 +278,7 @@ def resize(x: np.ndarray, changes: Sequence[AxisChange], method: Method, fill: f
         else:
             tables[change.axis] = axis_taps(change, method)
     if x.ndim > 1 and min(tables) >= x.ndim - 2 and all(repeats_cells(change, method) for change in changes):
-        return _repeat(x, out)
+        return _repeat(x.astype(dtype, copy=False), out)
     return _resample(x, tables, fill, out)
 
 
@@ -298,7 +312,9 @@ def _shrink_long_axis(x: np.ndarray, change: AxisChange, method: Method) -> tupl
             result, totals = out[..., start : start + band], np.zeros(1)
             for first in range(0, len(offsets), entries):
                 sources, weights = _filter(change, method, positions[start : start + band], offsets[first:][:entries])
-                result += (lines[..., sources].astype(out.dtype, copy=False) * weights.astype(out.dtype)).sum(axis=-1)
+                terms = lines[..., sources].astype(out.dtype, copy=False)
+                terms[..., weights == 0] = 0  # which may be infinite
+                result += (terms * weights.astype(out.dtype)).sum(axis=-1)
                 totals = totals + weights.sum(axis=1)
             result /= _divisors(method, totals)
 

@@ -42,20 +42,25 @@ def _convert(graph: Graph, input_dtypes: Sequence[np.dtype | None], rounds_outpu
 
 
 def _cache_updates(graph: Graph) -> set[Node]:
-    """The nodes that only add rows to a cache of keys or values on its way from an input to an output.
+    """The nodes that only move a 16-bit input, such as a decoder's cache, on its way to an output.
 
-    They keep its type, or every step would convert all of it twice.
+    They keep its type, or every step would convert all of it twice, and a stream could not update it in place.
     """
     updates, inputs = set[Node](), set(graph.inputs)
     for value in graph.outputs:
         chain = []
-        while (node := value.producer) and node.op.kind == "move" and value not in inputs and len(node.operands) > 1:
+        while (node := value.producer) and _only_moves(node) and value not in inputs:
             chain.append(node)
             value = node.operands[0]
-        adds_rows = any(_is_half(node.operands[1]) for node in chain)
-        if adds_rows and value in inputs and value.has_rank and value.rank > 3 and value.dtype == np.float16:
+        if value in inputs and _is_half(value):
             updates.update(chain)
     return updates
+
+
+def _only_moves(node: Node) -> bool:
+    """Whether it copies cells of its first input, perhaps with others. Range has scalars, and Dropout may scale."""
+    is_copy = node.op.kind == "move" and node.attrs.get("reduction", "none") == "none" and not node.is_random
+    return is_copy and bool(node.operands) and node.operands[0].has_rank and node.operands[0].rank > 0
 
 
 def _convert_node(
@@ -68,6 +73,9 @@ def _convert_node(
     if node in updates or _keeps_types(node):
         operands = [new and old and _as_declared(b, old, new) for old, new in zip(node.inputs, inputs)]
         return b.add_node(node.op, operands, node.attrs, len(node.outputs))
+    if node.op.widens and inputs[0] and _is_half(inputs[0]):
+        operands = [inputs[0], *(x and _wide(b, x) for x in inputs[1:])]
+        return b.add_node(node.op, operands, {**node.attrs, "widened": 1}, len(node.outputs))
     # What a body captures it widens itself, so that a weight reaches it in 16 bits.
     captures = node.attrs["captures"] if node.subgraphs else 0
     own, captured = inputs[: len(inputs) - captures], inputs[len(inputs) - captures :]

@@ -52,8 +52,9 @@ def recomputed(graph: Graph, forward: Collection[Node], sources: Sequence[Value]
         return own[value]
 
     def add(node: Node, inputs: Sequence[Value | None], results: dict[Value, Value]) -> None:
-        b.node_name = node.name
+        b.node_name, b.makes_gradient = node.name, node.copy_is_gradient(True)
         results.update(zip(node.outputs, b.add_node(node.op, inputs, node.attrs, len(node.outputs))))
+        b.makes_gradient = True
 
     by_segment = {segment: list(nodes) for segment, nodes in itertools.groupby(first, places.__getitem__)}
     borders = {

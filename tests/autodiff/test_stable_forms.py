@@ -171,3 +171,20 @@ def test_a_trainers_loss_is_stable():
         b.build(p=p), lambda b, p: -b.ReduceMean(b.Log(1 - p), keepdims=0), optimizer=opruntime.SGD(1.0)
     )
     assert [trainer.step({"x": np.float32([[2]])}) for _ in range(2)] == [200, 196]
+
+
+@pytest.mark.parametrize(("exclusive", "reverse"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_the_logarithm_of_a_running_sum_of_exponentials(exclusive, reverse):
+    """As PyTorch's dynamo exporter writes logcumsumexp. Under the largest logit, the first sums are zero."""
+    counted = slice(exclusive, None) if not reverse else slice(8 - exclusive)
+
+    def function(b, x):
+        top = b.ReduceMax(x, [1])
+        return (b.Log(b.CumSum(b.Exp(x - top), 1, exclusive=exclusive, reverse=reverse)) + top)[:, counted]
+
+    x = LOGITS[:, ::-1] if reverse else LOGITS
+    is_summed = (np.triu(np.ones((8, 8)), exclusive) if reverse else np.tri(8, k=-exclusive))[counted]
+    terms = np.where(is_summed, x.astype(np.float64), -np.inf)
+    y, gradient = value_and_gradients(function, x)
+    np.testing.assert_allclose(y[0], logsumexp(terms, 1), atol=1e-4)
+    np.testing.assert_allclose(gradient[0], softmax(terms, 1).sum(0), atol=1e-4)

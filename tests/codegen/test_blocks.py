@@ -79,3 +79,13 @@ def test_rounded_activations_are_as_near_as_onnx_runtimes(bits, block_size):
     )
     ours, theirs = (np.linalg.norm(y - a @ matrix.T) for (y,) in (ours, theirs))
     assert ours <= 1.001 * theirs
+
+
+@pytest.mark.parametrize(("rows", "level"), [(1, 0), (3, 0), (4, 0), (2, 4)])
+def test_an_infinite_activation_gives_infinities(generated, rows, level):
+    operands, attributes, matrix = quantised((37, 150), **LAYOUTS["4 bits"])
+    a = floats(rows, 150)
+    a[-1, 40] = np.inf
+    (y,) = product_session(operands, attributes, 150, accuracy_level=level).run(None, {"a": a})
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(y, (a[:, None] * matrix).sum(-1), atol=1e-3)

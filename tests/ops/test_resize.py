@@ -1,10 +1,11 @@
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import opruntime
-from tests.support import assert_differentiates, assert_matches_onnxruntime, normal, run
+from tests.support import assert_differentiates, assert_matches_onnxruntime, make_graph, normal, run
 
 TRANSFORMATIONS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 METHODS = [
@@ -119,3 +120,39 @@ GRADIENT_CASES = {
 @pytest.mark.parametrize("case", GRADIENT_CASES)
 def test_gradients(case):
     assert_differentiates(*GRADIENT_CASES[case])
+
+
+@pytest.mark.parametrize("method", METHODS[3:7])
+@pytest.mark.parametrize("new_length", [5, 13, 36])
+def test_an_infinity_reaches_only_the_cells_that_weigh_it(method, new_length, kernels):
+    forward = resize(sizes=[new_length], axes=[0], coordinate_transformation_mode="asymmetric", **method)
+    matrix = run(forward, np.eye(12, dtype=np.float32))
+
+    def adjoint(b, dy):
+        x = b.constant(np.zeros((12, new_length), np.float32), "x")
+        return b.grad(forward(b, x), x, dy)
+
+    for function, linear_map in [(forward, matrix), (adjoint, matrix.T)]:
+        x = np.where(np.eye(linear_map.shape[1]), np.inf, 0).astype(np.float32)
+        expected = np.where(linear_map == 0, 0, np.copysign(np.inf, linear_map))
+        inside = (
+            slice(2, -2) if method.get("mode") == "cubic" else slice(None)
+        )  # an edge cell is weighed with both signs
+        np.testing.assert_array_equal(run(function, x, kernels=kernels)[inside, inside], expected[inside, inside])
+
+
+@pytest.mark.parametrize("antialias", [0, 1])
+def test_a_long_float16_axis_is_not_copied_to_float32(antialias, kernels):
+    x = np.full(2**22, 60000, np.float16)
+    graph, feeds = make_graph(
+        lambda b, x: b.Resize(x, sizes=[4], mode="linear", antialias=antialias) / 3, x, dynamic=True
+    )
+    session = opruntime.Session(graph, kernels=kernels)
+    tracemalloc.start()
+    try:
+        (y,) = session.run(None, feeds)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert y.tolist() == [20000] * 4
+    assert peak < 1.5 * x.nbytes

@@ -97,3 +97,24 @@ def test_a_large_weight_is_not_folded_to_float32(kernels):
     assert [node.output.dtype for node in nodes if node.op.name == "Gather"] == [np.float16]
     wide = table.astype(np.float64)
     assert_close(run_graph(graph, feeds, kernels)[0], wide[[3, 299]] @ wide.T, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["If", "Loop", "Scan"])
+def test_a_backward_pass_rounds_where_the_body_that_it_recomputes_does(kernels, kind):
+    def function(b, x, flag):
+        def squared(body, x):
+            rounded = body.Cast(body.Cast(x, to=np.float16), to=np.float32)
+            return rounded * rounded
+
+        body, other = b.subgraph(), b.subgraph()
+        if kind == "If":
+            return b.If(flag, then_branch=body.build(squared(body, x)), else_branch=other.build(other.Neg(x)))
+        if kind == "Scan":
+            return b.Scan(x, body=body.build(squared(body, body.input("item", np.float32, []))), num_scan_inputs=1)
+        _, going = body.input("i", np.int64, []), body.input("c", bool, [])
+        return b.Loop(1, None, x, body=body.build(going, squared(body, body.input("t", np.float32, [2]))))
+
+    graph, feeds = make_graph(function, np.float32([2049, 4097]), np.array(True))
+    backward = opruntime.grad(graph, "y0", "x0")
+    for each in (backward, opruntime.load(opruntime.to_onnx(backward))):
+        assert run_graph(each, feeds, kernels)[1].tolist() == [4096, 8192]

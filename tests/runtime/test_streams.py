@@ -3,6 +3,7 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -177,3 +178,25 @@ def test_a_buffer_bound_to_both_ends_of_a_cache_is_written_in_place(generated, m
             binding.bind_cpu_input(name, feed)
         session.run_with_iobinding(binding)
         assert_close([binding.copy_outputs_to_cpu()[0], cache], expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("update", ["Attention", "Pad and scatter", "rows"])
+def test_a_sixteen_bit_cache_grows_in_place(generated, dtype, update):
+    b, shape = opruntime.Builder(), [SIZE] if update == "rows" else [1, HEADS, SIZE]
+    x, past = (b.input(name, dtype, [*shape[:-1], length, SIZE]) for name, length in (("x", 1), ("past", "past")))
+    if update == "rows":
+        present = b.Concat(past, b.Tanh(x), axis=0)
+    else:
+        present = UPDATES[update](b, past, b.Tanh(x), b.input("at", np.int64, [1]))
+    graph = b.build(
+        y=b.ReduceSum(present, [-2]) if update == "rows" else b.Attention(x, present, present), present=present
+    )
+    stream, by_hand = opruntime.Session(graph).stream({"past": "present"}), opruntime.Session(graph, kernels="numpy")
+    state = normal(*shape[:-1], 3, SIZE).astype(dtype)
+    for number in range(3):
+        feeds = {"x": normal(*x.shape, seed=number).astype(dtype)} | ({} if update == "rows" else {"at": [3 + number]})
+        (y,) = stream.run(["y"], feeds | ({} if number else {"past": state}))
+        expected, state = by_hand.run(None, feeds | {"past": state})
+        assert_close([y, stream.state["past"]], [expected, state], 2e-2)
+    assert plan_of(stream, feeds).in_place == (1,)

@@ -43,7 +43,7 @@ class Batcher:
         outer_name, outer_gradient, index = b.node_name, b.makes_gradient, 0
 
         def add(node: Node) -> bool:
-            b.node_name, b.makes_gradient = node.name or outer_name, node.is_gradient or outer_gradient
+            b.node_name, b.makes_gradient = node.name or outer_name, node.copy_is_gradient(outer_gradient)
             results = self._node(b, node, [operand(value) if value else None for value in node.inputs])
             known.update(zip(node.outputs, results or ()))
             return results is not None

@@ -170,7 +170,8 @@ class _Importer:
         b, names, outer_name = scope.b, list(node.output), scope.b.node_name
         b.node_name = "/".join(filter(None, (scope.call_name, text(node.name))))
         outer_gradient = b.makes_gradient
-        b.makes_gradient |= any(entry.key == interface.GRADIENT_MARK for entry in node.metadata_props)
+        is_marked = any(entry.key == interface.GRADIENT_MARK for entry in node.metadata_props)
+        b.makes_gradient = is_marked or (outer_gradient and scope.call_name is not None)
         if scope.call_name is not None:
             self._count_expanded(1)
         first = len(b.nodes)

@@ -7,7 +7,7 @@ from opruntime.codegen.kinds.attention.common import AttentionArguments, most_fe
 from opruntime.codegen.kinds.attention.few_queries import FewQueries, FewQueriesSchedule, MergeParts, partials_size
 from opruntime.codegen.kinds.attention.many_queries import ManyQueries, ManyQueriesSchedule
 from opruntime.ir import Node, dims
-from opruntime.ir.types import FLOAT16, FLOAT32, INT64
+from opruntime.ir.types import FLOAT32, HALVES, INT64
 from opruntime.lowering import optimisations
 from opruntime.lowering.context import Lowering
 from opruntime.lowering.launch import Launch
@@ -30,7 +30,7 @@ def _why_not(node: Node) -> str | None:
 
 @lowers("Attend", dtypes={FLOAT32, INT64}, refuses=_why_not, expands=_is_better_in_parts)
 def _attend(r: Lowering, node: Node) -> View:
-    stored = [r.before_cast(value, [FLOAT16]) for value in node.operands[1:3]]  # a float16 cache is read as it is
+    stored = [r.before_cast(value, HALVES) for value in node.operands[1:3]]  # a 16-bit cache is read as it is
     q, k, v = map(r.contiguous_last, (r.view(node.operands[0]), *stored))
     bias, starts, stops, sinks = (r.view(value) if value else None for value in map(node.input, range(3, 7)))
     (batch, heads, length, _), (_, shared_heads, keys, _) = q.dims, k.dims

@@ -107,6 +107,7 @@ def _quantised_rows(r: Lowering, a: View, group: int, per_byte: int) -> View:
     count, length = a.dims
     groups = dims.ceil_divide(length, group)
     y = r.allocate(I32, [count, groups * words_in_group(group)])
+    y.buffer.may_be_constant = False  # only a run can report a fault
     schedule = Evenly(units=count, cycles_each=groups * _CYCLES_TO_QUANTISE_A_GROUP)
     r.launch(Launch(QuantiseRows(group, per_byte), QuantiseArguments(x=a, y=y, length=length), schedule), [y])
     return y

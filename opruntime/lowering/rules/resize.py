@@ -22,6 +22,7 @@ from opruntime.ir.dims import Dim
 from opruntime.kernels import resampling
 from opruntime.kernels.resampling import Method
 from opruntime.lowering.context import Lowering
+from opruntime.lowering.expressions import Pending, load
 from opruntime.lowering.launchers.rows import long_axes, produce_rows
 from opruntime.lowering.registry import ELEMENTS, FLOATS, lowers
 from opruntime.lowering.views import View
@@ -70,7 +71,7 @@ def _maps(r: Lowering, node: Node, lengths: Sequence[Dim], new_lengths: Sequence
 @lowers("Resize", dtypes=ELEMENTS, data_inputs=1, refuses=_why_not)
 @lowers("ResizeGradient", data_inputs=1, refuses=_why_not)
 def _resize(r: Lowering, node: Node) -> View:
-    source, sizes = node.operands[0], node.output.dims
+    source, sizes, dtype = node.operands[0], node.output.dims, node.output.dtype
     maps = _maps(r, node, *((sizes, source.dims) if node.op.name == "ResizeGradient" else (source.dims, sizes)))
     if any(
         not each.is_adjoint and _shrinks_long_axis(r, source.dims[axis], sizes[axis]) for axis, each in maps.items()
@@ -83,9 +84,10 @@ def _resize(r: Lowering, node: Node) -> View:
         passes = [[axis for axis in x.order if axis in maps]]
     else:
         x = r.view(source)
+        x = x if x.dtype == dtype else r.compute(Pending(load(x).cast(dtype), x.dims))
         passes = _passes(r, x, sizes, maps)
     for axes in passes:
-        target = r.allocate(source.dtype, _after(x.dims, axes, sizes), x.order)
+        target = r.allocate(dtype, _after(x.dims, axes, sizes), x.order)
         _resample(r, x, target, {axis: maps[axis] for axis in axes})
         x = target
     return x.restride(sizes, x.strides)

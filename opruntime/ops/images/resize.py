@@ -64,15 +64,21 @@ def _resized_dims(
     return [changed.get(axis, size) for axis, size in enumerate(shape)]
 
 
+def _result_dtype(x: Value | np.ndarray, attributes: Mapping[str, Any]) -> np.dtype:
+    return np.dtype(np.float32) if attributes.get("widened") else x.dtype
+
+
 def _infer_resize(x: Value, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any) -> TensorType:
     if attributes["coordinate_transformation_mode"] == "tf_crop_and_resize" and present(roi) is None:
         raise Error("tf_crop_and_resize needs a roi")
-    return TensorType(x.dtype, _resized_dims(x.dims, scales, sizes, attributes))
+    return TensorType(_result_dtype(x, attributes), _resized_dims(x.dims, scales, sizes, attributes))
 
 
 def _resize(x: np.ndarray, roi: Any = None, scales: Any = None, sizes: Any = None, **attributes: Any) -> np.ndarray:
     changes = resampling.axis_changes(x.shape, roi, scales, sizes, attributes)
-    return resampling.resize(x, changes, Method.of(attributes), attributes["extrapolation_value"])
+    return resampling.resize(
+        x, changes, Method.of(attributes), attributes["extrapolation_value"], _result_dtype(x, attributes)
+    )
 
 
 def _resize_gradient(b: Builder, node: Node, dy: Value) -> Value:
@@ -156,6 +162,7 @@ register(
     axes=_resized_axes,
     batch=_batch_resize,
     settings=(1, 2),
+    widens=True,
 )
 
 

@@ -1,5 +1,6 @@
 """Rounding a product's left operand to 8 bits, for `tiles.ByteTile`."""
 
+import math
 import operator
 
 from opruntime.codegen.arguments import Arguments, P, S
@@ -42,6 +43,7 @@ class QuantiseRows(Kernel):
                 # Compared as integers a NaN is the largest, and so reaches the result through the scale.
                 magnitudes = (x + first).load(group, mask).reinterpret(I32) & 0x7FFFFFFF
                 largest, numbers = magnitudes.fold(k.at_least).reinterpret(F32), place(first).of(F32) + group // 4
+                k.fault(largest >= math.inf)  # no scale can hold it
                 numbers[0], numbers[1] = largest * (1 / 127), k.at_most(127 / largest, 2.0**127)
 
             def quantise(first: Expr, mask: Expr | None) -> None:

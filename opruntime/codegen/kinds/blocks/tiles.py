@@ -1,5 +1,6 @@
 """Tiles that multiply a panel as it is packed: one row of floats at a time, or several rows of 8-bit activations."""
 
+import functools
 import operator
 from typing import Literal
 
@@ -52,7 +53,11 @@ class RowTile(BlockTile):
             with k.loop(0, whole, self.group) as first:
                 self._prefetch(columns[0], first)
                 self._add_group(a + first, columns, first, sums)
-            with k.loop(whole, length) as position:
+            # Taking zero points off last makes NaN of an infinite activation, so such a row starts again.
+            failed = (functools.reduce(operator.add, (total.value for total in sums)) * 0).differs(0.0).any()
+            for total in sums:
+                total.value = k.select(failed, 0, total.value)
+            with k.loop(k.select(failed, 0, whole), length) as position:
                 for column, total in zip(columns, sums):
                     total.value = k.fma(a[position], column.across(position), total.value)
             for vector, total in enumerate(sums):
