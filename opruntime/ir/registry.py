@@ -129,6 +129,10 @@ class Operator:
     """(builder, node, *inputs) -> what replaces the node in a plan, or None: its outputs, or the subgraph that gives
     them from the node's captures. The inputs are simplified already, and the replacement is taken as it is."""
 
+    caches: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    """The inputs that it adds rows to, each with the output that results. Its expansion takes them in 16 bits beside
+    float32 operands."""
+
     widens: bool = False
     """Whether its shape rule and kernels take `widened=1`, with which a 16-bit first input gives float32. A plan then
     makes no float32 copy of an input that may be far larger than the output."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from opruntime.ir import Builder, Graph, Node, OptionalType, TensorType, Value
 from opruntime.ir.registry import OWN_DOMAIN
-from opruntime.ir.rewriting import copy_nodes, copy_of, start_copy
+from opruntime.ir.rewriting import copy_nodes, copy_of, expand_node, start_copy
 from opruntime.ir.types import FLOAT32, HALVES, STRING, innermost
 from opruntime.ops.common import cast
 
@@ -42,18 +42,24 @@ def _convert(graph: Graph, input_dtypes: Sequence[np.dtype | None], rounds_outpu
 
 
 def _cache_updates(graph: Graph) -> set[Node]:
-    """The nodes that only move a 16-bit input, such as a decoder's cache, on its way to an output.
+    """The nodes that add rows to a 16-bit cache, or move it, on its way from an input to an output.
 
     They keep its type, or every step would convert all of it twice, and a stream could not update it in place.
     """
-    updates, inputs = set[Node](), set(graph.inputs)
+    updates, inputs, outputs = set[Node](), set(graph.inputs), set(graph.outputs)
     for value in graph.outputs:
         chain = []
         while (node := value.producer) and _only_moves(node) and value not in inputs:
             chain.append(node)
             value = node.operands[0]
-        if value in inputs and _is_half(value):
+        adds_rows = any(len(node.operands) > 1 and _is_half(node.operands[1]) for node in chain)
+        if adds_rows and value in inputs and _is_half(value):
             updates.update(chain)
+    for node in graph.nodes:
+        ends = [(node.input(old), node.outputs[new : new + 1]) for old, new in node.op.caches.items()]
+        passes_through = bool(ends) and all(past in inputs and outputs.intersection(present) for past, present in ends)
+        if passes_through and all(x.has_rank for x in node.operands):
+            updates.add(node)
     return updates
 
 
@@ -70,6 +76,8 @@ def _convert_node(
         return None
     if node.op.kind == "cast" and node.output.dtype != STRING:
         return [_convert_cast(b, node, inputs[0])]  # type: ignore[arg-type]
+    if node in updates and node.op.caches:
+        return expand_node(b, node, [x if at in node.op.caches else x and _wide(b, x) for at, x in enumerate(inputs)])
     if node in updates or _keeps_types(node):
         operands = [new and old and _as_declared(b, old, new) for old, new in zip(node.inputs, inputs)]
         return b.add_node(node.op, operands, node.attrs, len(node.outputs))

@@ -184,19 +184,24 @@ def test_a_buffer_bound_to_both_ends_of_a_cache_is_written_in_place(generated, m
 @pytest.mark.parametrize("update", ["Attention", "Pad and scatter", "rows"])
 def test_a_sixteen_bit_cache_grows_in_place(generated, dtype, update):
     b, shape = opruntime.Builder(), [SIZE] if update == "rows" else [1, HEADS, SIZE]
-    x, past = (b.input(name, dtype, [*shape[:-1], length, SIZE]) for name, length in (("x", 1), ("past", "past")))
-    if update == "rows":
-        present = b.Concat(past, b.Tanh(x), axis=0)
+    sizes = {"x": 1, "past": "past", "values": "past"}
+    x, past, values = (b.input(name, dtype, [*shape[:-1], length, SIZE]) for name, length in sizes.items())
+    at, new = b.input("at", np.int64, [1]), b.Tanh(x)
+    if update == "Attention":
+        y, present, following = b.Attention(x, new, -new, None, past, values, outputs=3)
+    elif update == "rows":
+        present, following = b.Concat(past, new, axis=0), b.Concat(values, -new, axis=0)
+        y = b.ReduceSum(present * following, [0])
     else:
-        present = UPDATES[update](b, past, b.Tanh(x), b.input("at", np.int64, [1]))
-    graph = b.build(
-        y=b.ReduceSum(present, [-2]) if update == "rows" else b.Attention(x, present, present), present=present
-    )
-    stream, by_hand = opruntime.Session(graph).stream({"past": "present"}), opruntime.Session(graph, kernels="numpy")
-    state = normal(*shape[:-1], 3, SIZE).astype(dtype)
+        present, following = UPDATES[update](b, past, new, at), UPDATES[update](b, values, -new, at)
+        y = b.Attention(x, present, following)
+    graph = b.build(y=y, present=present, following=following)
+    stream = opruntime.Session(graph).stream({"past": "present", "values": "following"})
+    by_hand = opruntime.Session(graph, kernels="numpy")
+    state = dict(zip(("past", "values"), normal(2, *shape[:-1], 3, SIZE).astype(dtype)))
     for number in range(3):
-        feeds = {"x": normal(*x.shape, seed=number).astype(dtype)} | ({} if update == "rows" else {"at": [3 + number]})
-        (y,) = stream.run(["y"], feeds | ({} if number else {"past": state}))
-        expected, state = by_hand.run(None, feeds | {"past": state})
-        assert_close([y, stream.state["past"]], [expected, state], 2e-2)
-    assert plan_of(stream, feeds).in_place == (1,)
+        feeds = {"x": normal(*x.shape, seed=number).astype(dtype), "at": [3 + number]}
+        (y,) = stream.run(["y"], feeds | ({} if number else state))
+        expected, state["past"], state["values"] = by_hand.run(None, feeds | state)
+        assert_close([y, *stream.state.values()], [expected, *state.values()], 2e-2)
+    assert plan_of(stream, feeds).in_place == (1, 2)

@@ -8,7 +8,7 @@ from opruntime.codegen.kinds.remap.axis_maps import Padding, Unpadding
 from opruntime.codegen.kinds.remap.combining import Combine
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
-from opruntime.ir.types import FLOAT16
+from opruntime.ir.types import HALVES
 from opruntime.lowering.context import Lowering
 from opruntime.lowering.drafts import FusedDraft
 from opruntime.lowering.launchers.remaps import memory_order, remap
@@ -86,8 +86,8 @@ def _padded(r: Lowering, node: Node, pairs: list[tuple[Dim, Dim]], fill: Any) ->
         # That launch then writes in place.
         begins, ends = map(list, zip(*pairs))
         return pad_with(r, x, begins, ends, fill, list(memory_order(r, node, x)))
-    if x.dtype == FLOAT16:  # a cache, which Remap cannot copy
-        r.require(zero_padded_axis(node) is not None, "float16 that is not just lengthened")
+    if x.dtype in HALVES:  # a cache, which Remap cannot copy
+        r.require(zero_padded_axis(node) is not None, "16-bit floats that are not just lengthened")
         whole = r.allocate(x.dtype, node.output.dims)
         r.fill(whole, 0)
         r.copy(x, whole.restride(x.dims, whole.strides), may_join=False)
@@ -95,7 +95,7 @@ def _padded(r: Lowering, node: Node, pairs: list[tuple[Dim, Dim]], fill: Any) ->
     return _remapped(r, node, "copy", maps, fill)
 
 
-@lowers("Pad", dtypes=FLOATS | {FLOAT16}, data_inputs=(0, 2), refuses=_why_not_planned, takes_empty=True)
+@lowers("Pad", dtypes=FLOATS | {*HALVES}, data_inputs=(0, 2), refuses=_why_not_planned, takes_empty=True)
 @lowers("PadImage", data_inputs=(0, 2), refuses=_why_not_planned, takes_empty=True)
 def _pad(r: Lowering, node: Node) -> View:
     if (resident := r.values.resident(node.output)) is not None:  # a cache's spare rows hold zeros

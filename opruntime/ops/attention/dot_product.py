@@ -134,8 +134,8 @@ def _expand(
     q, k, v = query, key, value
     if query.rank == 3:
         q, k, v = heads_first(b, q, q_num_heads), heads_first(b, k, kv_num_heads), heads_first(b, v, kv_num_heads)
-    if past_key is not None:
-        k, v = b.Concat(past_key, k, axis=2), b.Concat(past_value, v, axis=2)
+    if past_key is not None and past_value is not None:
+        k, v = (b.Concat(old, cast(b, new, old.dtype), axis=2) for old, new in ((past_key, k), (past_value, v)))
 
     wide = [widen(b, q), widen(b, k), cast(b, v, accumulator(q.dtype))]
     bias = mask and _mask_as_bias(b, mask, wide[1])
@@ -162,6 +162,7 @@ register(
     attributes={"qk_matmul_output_mode": Attribute("int", 0, choices=_STAGES)},
     infer=_infer,
     expand=_expand,
+    caches={4: 1, 5: 2},
     settings=(3,),
     flops="parts",
 )

@@ -56,8 +56,8 @@ class BlockProduct(Product):
     rows are few and there is a `row_tile` for them.
     """
 
-    format: Format
-    transposed: bool
+    format: Format  # type: ignore[misc]
+    transposed: bool  # type: ignore[misc]
 
     def _multiplier(self, k: Task, chunk: Chunk) -> Multiplier:
         args, cut = k.arguments(BlockProductArguments), k.cut(ProductCut)
