@@ -20,3 +20,6 @@ with_weights: Callable[..., Any]
 
 numpy: Callable[[], Any]
 """Gives the module `numpy_api`."""
+
+check_arrays: Callable[..., None] = lambda *arrays: None  # noqa: E731
+"""An Error if any lies in a file that has been overwritten. The module that maps files plugs this in."""

@@ -17,6 +17,7 @@ import numpy as np
 from opruntime import cache, limits
 from opruntime.formats.onnx.external_data import DataReader
 from opruntime.ir import Graph, collector, registry
+from opruntime.ir.pickling import FOR_THIS_VERSION
 from opruntime.kernels import digests, mapped_files, memory, references
 from opruntime.kernels.mapped_files import MappedFile
 
@@ -47,8 +48,10 @@ def remember(graph: Graph, file: MappedFile, data_files: Mapping[str, MappedFile
     if sum(array.nbytes for array in graph.arrays if mapped_files.locate(array) is None) <= _MOST_OWN_BYTES:
         refer = functools.partial(_refer, {each: number for number, each in enumerate(files)})
         numbers = {id(array): number for number, array in enumerate(graph.arrays)}
-        listed = references.dumps(graph.arrays, refer)
-        pickled = references.dumps(graph, lambda array: numbers[id(array)] if id(array) in numbers else refer(array))
+        listed = references.dumps(graph.arrays, refer, {})
+        pickled = references.dumps(
+            graph, lambda array: numbers[id(array)] if id(array) in numbers else refer(array), FOR_THIS_VERSION
+        )
         data_digests = {location: digests.of_file(each) for location, each in data_files.items()}
         cache.write(_key(file), pickle.dumps((data_digests, listed, pickled)), "plans")
 

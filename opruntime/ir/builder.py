@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from opruntime import limits, providers
 from opruntime.errors import Error
-from opruntime.ir import inference, registry, types
+from opruntime.ir import dims, inference, registry, types
 from opruntime.ir.graph import Comparison, Graph, Metadata, Node, Value, needed_nodes
 from opruntime.ir.operator_methods import OperatorMethods
 from opruntime.ir.packed import PackedArray
+from opruntime.ir.precedents import Inferred, Precedents
 from opruntime.ir.real_sizes import RealSize, SymbolicNumber
 from opruntime.ir.registry import Operator
 from opruntime.ir.schema import INDICES, Parameter, frozen_array
@@ -74,6 +75,7 @@ class Builder(OperatorMethods):
         self._taken: set[str] = set()
         self._reserved: set[str] = set()
         self._serials = itertools.count(1)
+        self._precedents = Precedents()
 
     @classmethod
     def from_graph(cls, graph: Graph) -> Self:
@@ -126,7 +128,8 @@ class Builder(OperatorMethods):
             raise Error(f"{data!r:.80} cannot be a constant: {error}") from error
         if array.dtype == types.STRING and not all(isinstance(item, str | bytes) for item in array.flat):
             raise Error(f"{data!r:.80} cannot be a constant: it holds neither numbers nor strings")
-        value = self._new_value(TensorType(array.dtype, array.shape), name, array, stem="constant")
+        type_ = self._precedents.shared(TensorType(array.dtype, array.shape))
+        value = self._new_value(type_, name, array, stem="constant")
         value.is_constant, value.is_weight = True, name is not None
         return value
 
@@ -136,6 +139,7 @@ class Builder(OperatorMethods):
             raise Error(f"subgraphs nest more than {limits.nesting_depth} deep (opruntime.limits.nesting_depth)")
         child = type(self)(name)
         child.parent, child.depth, child.makes_gradient = self, self.depth + 1, self.makes_gradient
+        child._precedents = self._precedents
         return child
 
     def grad(self, of: Value | Sequence[Value], wrt: Value | Sequence[Value], seed: Any = None) -> Any:
@@ -201,16 +205,10 @@ class Builder(OperatorMethods):
     ) -> tuple[Value, ...]:
         """Add a node whose inputs are this Builder's values and whose attributes are complete."""
         node = Node(op, tuple(inputs), attrs, self.node_name, is_gradient=self.makes_gradient)
-        try:
-            op.schema.check_inputs(inputs)
-            if op.specialise is not None:
-                node.attrs = {**attrs, **op.specialise(*inputs, **attrs)}
-            inferred = inference.output_types(self, node, output_count)
-            contents = inference.output_contents(node, inferred)
-        except KERNEL_FAULTS as error:
-            raise node.error(error) from (None if isinstance(error, Error) else error)
+        key = self._precedents.key(node, output_count)
+        inferred, contents = self._precedents.find(key) or self._infer(node, output_count, key)
         stem = op.op_type.lower()
-        node.outputs = tuple(self._new_value(type_, None, known, stem) for type_, known in zip(inferred, contents))
+        node.outputs = tuple([self._new_value(type_, None, known, stem) for type_, known in zip(inferred, contents)])
         for value in node.outputs:
             value.producer = node
         self.nodes.append(node)
@@ -269,6 +267,20 @@ class Builder(OperatorMethods):
             name = f"{stem}_{next(self._serials)}"
         return name
 
+    def _infer(self, node: Node, count: int | None, key: Hashable | None) -> Inferred:
+        op, serial = node.op, dims.next_serial()
+        try:
+            op.schema.check_inputs(node.inputs)
+            if op.specialise is not None:
+                node.attrs = {**node.attrs, **op.specialise(*node.inputs, **node.attrs)}
+            types_ = list(map(self._precedents.shared, inference.output_types(self, node, count)))
+            inferred = types_, inference.output_contents(node, types_)
+        except KERNEL_FAULTS as error:
+            raise node.error(error) from (None if isinstance(error, Error) else error)
+        if key is not None and dims.next_serial() == serial + 1:
+            self._precedents.add(key, node, inferred)
+        return inferred
+
     def _claim(self, name: str) -> None:
         if not isinstance(name, str) or not name:
             raise Error(f"a value's name is a string that is not empty, not {name!r}")
@@ -282,11 +294,13 @@ class Builder(OperatorMethods):
         self._taken.add(name)
 
     def _new_value(self, type_: Type, name: str | None, contents: np.ndarray | None = None, stem: str = "") -> Value:
-        value = Value(
-            self, self.unique_name(f"{stem}_{next(self._serials)}") if name is None else name, type_, contents
-        )
-        value.name_is_final = name is not None
-        self._claim(value.name)
+        if name is None:
+            value = Value(self, self.unique_name(f"{stem}_{next(self._serials)}"), type_, contents)
+            self._taken.add(value.name)
+        else:
+            value = Value(self, name, type_, contents)
+            value.name_is_final = True
+            self._claim(name)
         return value
 
     def _call(self, op: Operator, /, *inputs: Any, **keywords: Any) -> Any:

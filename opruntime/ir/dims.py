@@ -166,6 +166,11 @@ def unknown() -> Size:
     return Size({(Atom(None),): 1})
 
 
+def next_serial() -> int:
+    """One more than at the last call, if no atom has been made since."""
+    return next(_serials)
+
+
 def as_symbol(size: Dim) -> Atom | None:
     """The symbol, when the size is nothing more than one."""
     atom = _as_atom(size)
@@ -304,6 +309,15 @@ def either_unless_one(a: Dim, b: Dim) -> Dim:
 def ceil_divide(a: Dim, b: Dim) -> Dim:
     """a / b rounded up, for a positive b."""
     return (a + b - 1) // b
+
+
+def total(sizes: Iterable[Dim]) -> Dim:
+    """Their sum, in linear time."""
+    terms: dict[Monomial, int] = {}
+    for size in sizes:
+        for monomial, factor in _terms(size).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+    return _normal(terms)
 
 
 def product(sizes: Iterable[Dim]) -> Dim:

@@ -83,7 +83,7 @@ def _is_involved(size: Any) -> bool:
 def output_contents(node: Node, types: Sequence[Type]) -> Sequence[np.ndarray | None]:
     """The outputs' values, where they are small and follow from what is known of the inputs."""
     op, unknown = node.op, [None] * len(types)
-    if not all(map(_is_small, types)):
+    if not all(map(is_small, types)):
         return unknown
     operands = node.operands
     if all(value.const is not None and value.const.size <= SMALL for value in operands):
@@ -104,7 +104,7 @@ def output_contents(node: Node, types: Sequence[Type]) -> Sequence[np.ndarray | 
     return unknown if results[0] is None else [_settle(result, type_) for result, type_ in zip(results, types)]
 
 
-def _is_small(type_: Type) -> bool:
+def is_small(type_: Type) -> bool:
     if not isinstance(type_, TensorType) or type_.dims is None or type_.dtype == STRING:
         return False
     short = [size for size in type_.dims if isinstance(size, int) and size <= SMALL]

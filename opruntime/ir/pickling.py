@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opruntime import providers
 from opruntime.errors import Error
 from opruntime.ir import dims, registry
 from opruntime.ir.builder import Builder
@@ -18,6 +19,15 @@ from opruntime.ir.graph import Graph, Metadata, Node, Value
 
 
 def _reduce_graph(graph: Graph) -> tuple[Any, ...]:
+    providers.check_arrays(*graph.arrays)
+    return _graph, _tables(graph)
+
+
+FOR_THIS_VERSION = {Graph: lambda graph: (_graph, (*_tables(graph), True))}
+"""Reducers for a pickle that no other version will read. Reading it then needs no schema, and so no onnx."""
+
+
+def _tables(graph: Graph) -> tuple[Any, ...]:
     if graph.captures:
         raise Error("a subgraph that reads outer values can be pickled only as part of its graph")
     computed = (value for node in graph.nodes for value in node.outputs)
@@ -28,7 +38,7 @@ def _reduce_graph(graph: Graph) -> tuple[Any, ...]:
 
     values = [(value.name, value.type, value.contents, value.is_constant, value.is_weight) for value in numbers]
     nodes = [(n.op, numbered(n.inputs), n.attrs, n.name, numbered(n.outputs), n.is_gradient) for n in graph.nodes]
-    return _graph, (values, nodes, numbered(graph.inputs), numbered(graph.outputs), graph.defaults, graph.metadata)
+    return values, nodes, numbered(graph.inputs), numbered(graph.outputs), graph.defaults, graph.metadata
 
 
 def _graph(
@@ -38,6 +48,7 @@ def _graph(
     outputs: Sequence[int],
     defaults: Mapping[str, np.ndarray],
     metadata: Metadata,
+    has_all_attributes: bool = False,
 ) -> Graph:
     b, made = Builder(), list[Any]()
     for name, type_, contents, is_constant, is_weight in values:
@@ -47,7 +58,8 @@ def _graph(
         _freeze(contents)
     for op, reads, attrs, name, writes, is_gradient in nodes:
         operands = tuple(None if number is None else made[number] for number in reads)
-        attrs = {key: attrs.get(key, formal.default) for key, formal in op.schema.attributes.items()} | dict(attrs)
+        if not has_all_attributes:
+            attrs = {key: attrs.get(key, formal.default) for key, formal in op.schema.attributes.items()} | dict(attrs)
         b.nodes.append(Node(op, operands, attrs, name, tuple(made[number] for number in writes), is_gradient))
         for value in b.nodes[-1].outputs:
             value.producer = b.nodes[-1]

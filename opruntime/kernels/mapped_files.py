@@ -22,6 +22,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from opruntime import providers
 from opruntime.errors import Error
 from opruntime.kernels import memory, system
 
@@ -176,3 +177,6 @@ def evict(array: np.ndarray) -> None:
         start -= start % mmap.PAGESIZE
         with contextlib.suppress(OSError):  # locked pages stay
             file._mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+providers.check_arrays = check

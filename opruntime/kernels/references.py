@@ -1,16 +1,17 @@
 """Pickles for the cache, in which an array is a reference to memory that the reader has already."""
 
+import copyreg
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 
-def dumps(value: object, refer: Callable[[np.ndarray], Any]) -> bytes:
-    """`refer` gives what stands for an array of numbers."""
-    writer = _Writer(refer)
+def dumps(value: object, refer: Callable[[np.ndarray], Any], reducers: Mapping[type, Any]) -> bytes:
+    """`refer` gives what stands for an array of numbers, and `reducers` go before those of `copyreg`."""
+    writer = _Writer(refer, reducers)
     writer.dump(value)
     return writer.stream.getvalue()
 
@@ -25,7 +26,8 @@ def _resolved(reference: Any) -> np.ndarray:
 
 
 class _Writer(pickle.Pickler):
-    def __init__(self, refer: Callable[[np.ndarray], Any]) -> None:
+    def __init__(self, refer: Callable[[np.ndarray], Any], reducers: Mapping[type, Any]) -> None:
+        self.dispatch_table = {**copyreg.dispatch_table, **reducers}
         self.stream, self._refer = io.BytesIO(), refer
         super().__init__(self.stream)
 

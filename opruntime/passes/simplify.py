@@ -85,7 +85,10 @@ class Simplifier:
 
     def _is_foldable(self, node: Node) -> bool:
         """Whether the node computes from constants alone, and its results fit what folding may still add."""
-        if node.op.kernel is None or node.subgraphs or node.is_random or any(x.const is None for x in node.operands):
+        for value in node.inputs:
+            if value is not None and value.const is None:
+                return False
+        if node.op.kernel is None or node.subgraphs or node.is_random:
             return False
         sizes = [_bytes(value) for value in node.outputs]
         if None in sizes:

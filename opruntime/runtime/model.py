@@ -15,6 +15,7 @@ import numpy as np
 from opruntime import cache, limits
 from opruntime.ir import Graph, Value, types
 from opruntime.ir.dims import Atom
+from opruntime.ir.pickling import FOR_THIS_VERSION
 from opruntime.kernels import digests, mapped_files, memory, references
 from opruntime.runtime.plan.constants import Constants
 
@@ -126,5 +127,5 @@ def _outline(graph: Graph) -> tuple[Any, ...]:
 
 def _store(name: str, made: object, constants: Constants) -> None:
     if sum(folded.size for folded in constants.folded.values()) <= _MOST_FOLDED_BYTES:
-        pickled = references.dumps(made, constants.describe)  # a node's attributes may hold arrays, as subgraphs do
+        pickled = references.dumps(made, constants.describe, FOR_THIS_VERSION)  # attributes and subgraphs hold arrays
         cache.write(name, pickle.dumps((constants.folded, pickled)), "plans")

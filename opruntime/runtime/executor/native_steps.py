@@ -157,11 +157,12 @@ class _Binder:
         self._table = laid_out
         shapes = [(y.dtype, tuple(y.dims[axis] for axis in y.order or range(len(y.dims)))) for y in step.outputs]
         self._distinct = {output: Formulas(output[1]) for output in dict.fromkeys(shapes)}
-        self._outputs = list(map(list(self._distinct).index, shapes))
+        numbers = {output: number for number, output in enumerate(self._distinct)}
+        self._outputs = [numbers[output] for output in shapes]
         costs = [(launch.flops, launch.bytes) for launch in step.launches]
         self._distinct_costs = {cost: cost[0] + cost[1] * _FLOPS_IN_BYTE for cost in set(costs)}
         self._costs = list(map(self._distinct_costs.__getitem__, costs))
-        total = sum(self._distinct_costs[cost] * count for cost, count in collections.Counter(costs).items())
+        total = dims.total(self._distinct_costs[cost] * count for cost, count in collections.Counter(costs).items())
         ends = zip(laid_out.starts[1:], step.launches)
         self._cuts = {0, laid_out.starts[-1], *(end for end, launch in ends if launch.call.may_pause)}
         """Where a slice ends whatever the sizes."""

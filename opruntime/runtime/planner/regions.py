@@ -53,7 +53,7 @@ class Regions:
             outputs=tuple(map(_tensor, region.outputs.values())),
             arena=tuple(map(tuple, arena)),
             tables=tuple(tables),
-            tensor_bytes=tuple(size for size in _tensor_bytes(region) if dims.symbols(size).issubset(known)),
+            tensor_bytes=tuple(size for size in _tensor_bytes(region) if all(s in known for s in dims.symbols(size))),
             in_place=_in_place(region, replacements),
         )
         for buffer in places:
