@@ -143,6 +143,7 @@ class Arithmetic:
     __iter__ = None  # or Python would iterate by indexing without end
     __hash__ = object.__hash__
     builder: Builder
+    _is_comparison = False
 
     __add__, __radd__ = _binary(_with_masks("Add"))
     __sub__, __rsub__ = _binary(_with_masks("Sub"))
@@ -165,14 +166,15 @@ class Arithmetic:
         return self is not other if other is None or isinstance(other, Arithmetic) else self._compared(other, False)
 
     def _compared(self, other: Any, is_equal: bool) -> Any:
-        from opruntime.ir.graph import Comparison
-
-        is_flag = isinstance(self, Comparison) and isinstance(other, int)
+        is_flag = self._is_comparison and isinstance(other, int)
         if not is_flag and not _is_comparable(self, other):
             return NotImplemented
         data = copy.deepcopy(other) if isinstance(other, list | np.ndarray) else other  # it may change before the use
         truth = (is_flag and bool(self) == other) == is_equal
-        return Comparison(self.builder, lambda: _equal(self, data) if is_equal else ~_equal(self, data), truth)
+        return self._comparison(lambda: _equal(self, data) if is_equal else ~_equal(self, data), truth)
+
+    def _comparison(self, build: Callable[[], Value], truth: bool) -> Value:
+        raise NotImplementedError
 
     def __neg__(self) -> Value:
         return self.builder.Neg(self)

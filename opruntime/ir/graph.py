@@ -93,6 +93,9 @@ class Value(ArrayMethods):
         """The entries of a small integer tensor, flattened. They may be symbolic."""
         return tuple(self.contents.ravel().tolist()) if isinstance(self.contents, np.ndarray) else None
 
+    def _comparison(self, build: Callable[[], Value], truth: bool) -> Value:
+        return Comparison(self.builder, build, truth)
+
     def __repr__(self) -> str:
         return f"<Value {self.name!r}: {self.type}>"
 
@@ -104,6 +107,7 @@ class Comparison(Value):
     """
 
     __slots__ = ("_truth", "built")
+    _is_comparison = True
 
     def __init__(self, builder: Builder, build: Callable[[], Value], truth: bool) -> None:
         self.builder, self._truth, self.built = builder, truth, functools.cache(build)
