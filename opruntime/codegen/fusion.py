@@ -91,14 +91,23 @@ def _quotient(a: Expr, b: Expr) -> Expr:
 
 
 def _remainder(a: Expr, b: Expr) -> Expr:
-    """Of integers, with the sign of a."""
-    return a.k.select(b.equals(0), 0, a - _quotient(a, b) * b)
+    """With the sign of a."""
+    k = a.k
+    if a.dtype.kind != "f":
+        return k.select(b.equals(0), 0, a - _quotient(a, b) * b)
+    assert isinstance(k, Task)
+    size, step = (k.math("fabs", x).to(F64) for x in (a, b))
+    whole = k.math("floor", size / step)  # one too many at worst, which leaves the rest exact
+    k.fault((whole >= 2.0**52) & (step > 0) & (size < np.inf))
+    rest = k.select(whole.equals(0), size, k.fma(-whole, step, size))
+    return k.math("copysign", k.select(rest < 0, rest + step, rest).to(a.dtype), a)
 
 
 def _modulo(a: Expr, b: Expr) -> Expr:
-    """Of integers, with the sign of b."""
+    """With the sign of b."""
     rest = _remainder(a, b)
-    return a.k.select(rest.differs(0) & ((rest ^ b) < 0), rest + b, rest)
+    rest = a.k.select(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    return a.k.math("copysign", rest, b) if a.dtype.kind == "f" else rest
 
 
 COSTLY = frozenset({*functions.UNARY, "power"})

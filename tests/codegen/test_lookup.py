@@ -119,7 +119,8 @@ def test_a_count_of_nonzeros_in_a_shape_is_not_bet_on():
 )
 def test_gather_elements(shape, picked, axis):
     x, indices = normal(*shape, dtype=np.float32), indices_into(shape[axis], *picked)
-    agree(lambda b, x, i: b.GatherElements(x, i, axis=axis), x, indices)
+    for each in (indices, indices % shape[axis]):
+        agree(lambda b, x, i: b.GatherElements(x, i, axis=axis), x, each)
 
 
 @pytest.mark.parametrize(("picked", "batch"), [((17, 3), 0), ((3,), 0), ((2, 5, 1), 0), ((4, 9, 2), 1), ((4, 1), 1)])
@@ -184,6 +185,9 @@ def test_a_bad_index_of_a_single_cell_is_an_error(bad):
         ([5, 17], [3, 3], {"pads": [1] * 4}, 85),
         ([7, 9], [2, 3], {"strides": [2, 3], "dilations": [3, 1], "pads": [4, 0, 0, 2]}, 12),
         ([9], [2], {}, 8),
+        ([41], [5], {"strides": [2]}, 19),
+        ([17], [3], {"strides": [3], "pads": [1, 0]}, 6),
+        ([4, 9], [2, 3], {"strides": [2, 3]}, 6),
     ],
 )
 def test_col2im(image, block, attributes, windows):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+import opruntime
 from tests.codegen.generated import agree, integers
-from tests.support import normal
+from tests.support import normal, run
 
 pytestmark = pytest.mark.usefixtures("generated")
 
@@ -54,3 +55,21 @@ def test_one_hot_leaves_out_indices_beyond_its_depth(axis):
 
 def test_tile_of_integers():
     agree(lambda b, x: b.Tile(x, [2, 3]), integers(0, 99, 9, 17))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_of_floats_are_exact(dtype):
+    x = np.append(normal(60) * 50, [0, -0.0, 0.3, 0.6, -0.9, 3, -6, 1e9, np.inf, -np.inf, np.nan]).astype(dtype)
+    agree(lambda b, x, y: (b.Mod(x, y, fmod=1), b.Mod(x, y)), x[:, None], x)
+
+
+@pytest.mark.parametrize("time", [0, 1])
+def test_reverse_sequence(time):
+    def reverse(b, x, lengths):
+        return b.ReverseSequence(x, lengths, time_axis=time, batch_axis=1 - time)
+
+    x, lengths = normal(9, 9, 17, dtype=np.float32), np.arange(9)
+    agree(reverse, x, lengths + time)
+    for bad in (-1, 2):
+        with pytest.raises(opruntime.Error, match="between 0 and 9"):
+            run(reverse, x, lengths + bad, kernels="auto")

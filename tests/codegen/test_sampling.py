@@ -52,3 +52,13 @@ def test_deformable_convolution_with_groups():
         return b.DeformConv(x, floats(6, 18, 2, 3), offset, None, mask, group=2, offset_group=3)
 
     agree(convolve, floats(2, 36, 5, 6), floats(2, 36, 4, 4), floats(2, 18, 4, 4), tolerance=1e-5, dynamic=[False])
+
+
+@pytest.mark.parametrize(("count", "side"), [(40, 9), (2, 70)], ids=["most cells", "few cells"])
+def test_pools_of_regions(count, side):
+    def pool(b, x, regions, images):
+        numbered = b.Concat(b.Cast(images[:, None], to=np.float32), regions, axis=1)
+        return b.MaxRoiPool(x, numbered, pooled_shape=[2, 3], spatial_scale=0.5), b.RoiAlign(x, regions, images)
+
+    x, regions, images = floats(2, 17, side, side), np.sort(floats(count, 4) * 9 + 8), integers(0, 2, count)
+    agree(pool, x, regions, images, tolerance=1e-5, dynamic=[False])

@@ -8,7 +8,7 @@ from opruntime.codegen.arguments import P, S
 from opruntime.codegen.fusion import Access
 from opruntime.codegen.kernel import Task
 from opruntime.codegen.kinds.rows import Reader, RowArguments, RowKernel
-from opruntime.codegen.language import I64, Expr, Pointer
+from opruntime.codegen.language import I64, Expr, Pointer, type_text
 
 
 def from_front(k: Task, index: Expr, length: Expr, wraps: bool = True) -> Expr:
@@ -71,4 +71,26 @@ class Lookup(RowKernel):
             stride = args.x.strides[last]
             return (x + column * stride).gather(offset(indices) + k.vector(range(lanes), I64) * stride, mask)
 
-        return read
+        def read_directly(column: Expr, mask: Expr | None) -> Expr:
+            """Where all indices count from the front, single loads beat taking vectors of addresses apart."""
+            if mask is not None:
+                return read(column, mask)
+            result, stride = k.variable(k.constant(0, self.dtype, lanes)), args.x.strides[last]
+
+            def singly() -> None:
+                first = x if self.x_access == "fixed" else x + column * stride
+                value = result.value
+                for lane in range(lanes):
+                    index = k.compute(
+                        f"load volatile {type_text(self.index_dtype)}, {(rows[0] + (column + lane)).typed}",
+                        self.index_dtype,
+                    )
+                    cell = first[index.to(I64) * args.steps[0] + (0 if self.x_access == "fixed" else lane * stride)]
+                    value = k.compute(f"insertelement {value.typed}, {cell.typed}, i32 {lane}", self.dtype, lanes)
+                result.value = value
+
+            are_plain = ~(~(rows[0] + column).load(lanes).to(I64).within(args.lengths[0])).any()
+            k.either(are_plain, singly, lambda: setattr(result, "value", read(column, None)), likely=True)
+            return result.value
+
+        return read_directly if self.index_access == "dense" and self.components == 1 else read

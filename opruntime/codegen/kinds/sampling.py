@@ -11,6 +11,7 @@ import numpy as np
 from opruntime.codegen.arguments import P, S
 from opruntime.codegen.fusion import ARITHMETIC
 from opruntime.codegen.kernel import Task
+from opruntime.codegen.kinds.lookup import from_front
 from opruntime.codegen.kinds.rows import Reader, RowArguments, RowKernel
 from opruntime.codegen.language import BOOL, I32, I64, Expr, Pointer
 from opruntime.kernels.grid_sampling import FARTHEST, in_cells, tap_weights
@@ -123,29 +124,44 @@ class Sample(RowKernel):
         return taps
 
 
-class AlignArguments(ImageArguments[S, P]):
+class RegionArguments(ImageArguments[S, P]):
     regions: P
-    images: P
+    images: P | None
     """Both are dense."""
     image_count: S
     scale: P
 
 
-class AlignRegions(RowKernel):
-    """RoiAlign over the space [region, bin down, bin across, channel]. x's channels are last."""
+class RegionKernel(RowKernel):
+    """Its space is [region, bin down, bin across, channel]."""
 
     dtype: np.dtype
+    channels_last: bool
+    reads_all = False
+
+    def _image(self, k: Task, number: Expr) -> Pointer:
+        args = k.arguments(RegionArguments)
+        return args.x.of(self.dtype) + from_front(k, number, args.image_count, wraps=False) * args.x.strides[0]
+
+    def _read_taps(self, k: Task, image: Pointer, taps: Sequence[Tap], column: Expr, mask: Expr | None) -> list[Expr]:
+        if self.channels_last:
+            return [(row + column).load(self.lanes, mask) for row in _channel_rows(k, image, taps)]
+        planes = (k.vector(range(self.lanes), I64) + column) * k.arguments(RegionArguments).x.strides[1]
+        return [k.select(tap.is_inside, (image + tap.offset).gather(planes, mask), 0) for tap in taps]
+
+
+class AlignRegions(RegionKernel):
+    """RoiAlign."""
+
     mode: Literal["avg", "max"]
     is_centred: bool
     samples: int
     """Along each side of a bin. With 0 it is as many as the bin has cells."""
-    reads_all = False
 
     def reader(self, k: Task, coordinates: Sequence[Expr]) -> Reader:
-        args, (region, *bins) = k.arguments(AlignArguments), coordinates
-        number = args.images.of(I64)[region]
-        k.fault(~number.within(args.image_count))
-        image = args.x.of(self.dtype) + k.select(number.within(args.image_count), number, 0) * args.x.strides[0]
+        args, (region, *bins) = k.arguments(RegionArguments), coordinates
+        assert args.images is not None
+        image = self._image(k, args.images.of(I64)[region])
         spans = [self._span(k, region, axis, bins[axis]) for axis in range(2)]
         is_empty = spans[0][2].equals(0) | spans[1][2].equals(0)
 
@@ -153,7 +169,7 @@ class AlignRegions(RowKernel):
             total = k.variable(k.constant(0 if self.mode == "avg" else -np.inf, self.dtype, self.lanes))
             with k.nest([count for _, _, count in spans]) as samples:
                 taps = _corners([self._taps(k, axis, samples[axis], *spans[axis]) for axis in range(2)])
-                values = [(row + column).load(self.lanes, mask) for row in _channel_rows(k, image, taps)]
+                values = self._read_taps(k, image, taps, column, mask)
                 if self.mode == "avg":
                     total.value = _weighted_sum(values, taps, total.value)
                 else:
@@ -165,7 +181,7 @@ class AlignRegions(RowKernel):
 
     def _span(self, k: Task, region: Expr, axis: int, bin_: Expr) -> tuple[Expr, Expr, Expr]:
         """Where a bin starts along an axis, its length, and its number of samples."""
-        args = k.arguments(AlignArguments)
+        args = k.arguments(RegionArguments)
         corners = args.regions.of(self.dtype) + (4 * region + 1 - axis)
         start, stop = (corners[at] * args.scale.of(self.dtype)[0] for at in (0, 2))
         is_valid = (k.math("fabs", start) <= FARTHEST) & (k.math("fabs", stop) <= FARTHEST)
@@ -177,7 +193,7 @@ class AlignRegions(RowKernel):
         return start + bin_.to(self.dtype) * step, step, k.select(is_valid, count, 0)
 
     def _taps(self, k: Task, axis: int, sample: Expr, start: Expr, step: Expr, count: Expr) -> list[Tap]:
-        args, samples = k.arguments(AlignArguments), self.samples or count.to(self.dtype)
+        args, samples = k.arguments(RegionArguments), self.samples or count.to(self.dtype)
         length, stride = args.lengths[axis].to(I32), args.x.strides[2 + axis].to(I32)
         place = start + (sample.to(self.dtype) + 0.5) * step / samples
         is_inside = (place >= -1) & (place <= length.to(self.dtype))
@@ -192,3 +208,38 @@ class AlignRegions(RowKernel):
             )
             for at, weight in weights.items()
         ]
+
+
+class PoolRegions(RegionKernel):
+    """MaxRoiPool, whose regions each begin with their image's number."""
+
+    def reader(self, k: Task, coordinates: Sequence[Expr]) -> Reader:
+        args, (region, *bins) = k.arguments(RegionArguments), coordinates
+        row = args.regions.of(self.dtype) + 5 * region
+        k.fault(~(k.math("fabs", row[0]) <= FARTHEST))
+        image = self._image(k, row[0].to(I64))
+        down, across = (self._span(k, row + (2 - axis), axis, bins[axis].to(self.dtype)) for axis in range(2))
+        true = k.constant(True, BOOL)
+
+        def read(column: Expr, mask: Expr | None) -> Expr:
+            largest = k.variable(k.constant(-np.inf, self.dtype, self.lanes))
+            with k.loop(*down) as y, k.loop(*across) as x:
+                (value,) = self._read_taps(
+                    k, image, [Tap(k.dot([y, x], args.x.strides[2:4]), true, true)], column, mask
+                )
+                largest.value = ARITHMETIC["maximum"](largest.value, value)
+            return k.select((down[0] < down[1]) & (across[0] < across[1]), largest.value, 0)
+
+        return read
+
+    def _span(self, k: Task, corners: Pointer, axis: int, bin_: Expr) -> tuple[Expr, Expr]:
+        """A bin's first cell along an axis, and the one after its last."""
+        args = k.arguments(RegionArguments)
+        scaled = [corners[at] * args.scale.of(self.dtype)[0] for at in (0, 2)]
+        for corner in scaled:
+            k.fault(~(k.math("fabs", corner) <= FARTHEST))
+        start, end = (k.math("copysign", k.math("floor", k.math("fabs", x) + 0.5), x) for x in scaled)
+        step = k.at_least(end - start + 1, 1) / args.shape[1 + axis].to(self.dtype)
+        edges = start + k.math("floor", bin_ * step), start + k.math("ceil", (bin_ + 1) * step)
+        first, stop = (k.at_most(k.at_least(edge.to(I64), 0), args.lengths[axis]) for edge in edges)
+        return first, stop

@@ -7,12 +7,12 @@ import numpy as np
 
 from opruntime.codegen.arguments import Arguments, P, S
 from opruntime.codegen.kernel import Kernel, Task
-from opruntime.codegen.language import Expr, Pointer
+from opruntime.codegen.language import Expr
 from opruntime.codegen.machine import CACHE_LINE, Machine
 from opruntime.codegen.schedules import BoundCut, Count, Schedule, UnitCut, ceil_divide, own_units, share_evenly
 
 _LINES = 4  # scanned side by side, to hide each step's latency
-_ROWS_AHEAD = 2
+_STEPS = 2  # taken while a vector of totals is in a register
 _WIDEST_PART = 4096  # bytes of running totals, which stay in the first-level cache
 
 
@@ -77,20 +77,26 @@ class RunningTotals(Kernel):
                 total.value = self._step(k, total.value, origin + time * args.y.strides[1], time, None)
 
     def _across(self, k: Task, origin: Expr, width: Expr) -> None:
+        """The last vector overlaps the one before, where it finds the same results, since masked stores are slow."""
         args, lanes = k.arguments(ScanArguments), k.machine.lanes(self.dtype)
-        totals: Pointer = k.scratch.of(self.dtype)
+        totals, pitch = k.scratch.of(self.dtype), args.y.strides[1]
         with k.loop(0, width, lanes) as column:
             (totals + column).store(self._neutral(k, lanes))
-        with k.loop(0, args.length) as time:
-            row = origin + time * args.y.strides[1]
-            ahead = row + _ROWS_AHEAD * args.y.strides[1]
 
-            def advance(at: Expr, mask: Expr | None) -> None:
-                for view in (args.x, args.y):  # the processor would fetch the rest of the row, which is another's
-                    (view.of(self.dtype) + (ahead + at)).prefetch()
-                (totals + at).store(self._step(k, (totals + at).load(lanes), row + at, time, mask))
+        def advance(time: Expr, steps: int, mask: Expr | None) -> None:
+            with k.loop(0, width, lanes) as column:
+                total, at = (totals + column).load(lanes), origin + k.at_most(column, k.at_least(width - lanes, 0))
+                for step in range(steps):
+                    total = self._step(k, total, at + (time + step) * pitch, time + step, mask)
+                (totals + column).store(total)
 
-            k.vectors(0, width, lanes, advance)
+        whole = k.select(width < lanes, 0, args.length - args.length % _STEPS)
+        with k.loop(0, whole, _STEPS) as time:
+            advance(time, _STEPS, None)
+        with k.loop(whole, args.length) as time:
+            k.either(
+                width < lanes, lambda: advance(time, 1, k.first_lanes(width, lanes)), lambda: advance(time, 1, None)
+            )
 
 
 class ScanSchedule(Schedule):

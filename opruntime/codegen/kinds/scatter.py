@@ -105,14 +105,16 @@ class Scatter(Kernel):
                     k, args.indices.of(self.index_dtype)[i * self.components + component], size
                 )
             total, update = y + row * args.width, updates + i * args.width
-            with k.when((row >= rows[0]) & (row < rows[1])):
-                k.either(
-                    args.width.equals(1),  # masked vectors would stall on their neighbours
-                    lambda: self._take_in(total, update, 0, None),
-                    lambda: k.vectors(
-                        0, args.width, lanes, lambda at, mask: self._take_in(total + at, update + at, lanes, mask)
-                    ),
-                )
+
+            def singly() -> None:  # masked vectors would stall on their neighbours
+                with k.loop(0, args.width) as at:
+                    self._take_in(total + at, update + at, 0, None)
+
+            def by_vectors() -> None:
+                k.vectors(0, args.width, lanes, lambda at, mask: self._take_in(total + at, update + at, lanes, mask))
+
+            with k.when(_is_own(row, rows)):
+                k.either(args.width < lanes, singly, by_vectors)
 
     def _line(
         self, k: Task, y: Pointer, indices: Pointer, updates: Pointer, rows: Span, start: Callable[[Expr, Expr], None]

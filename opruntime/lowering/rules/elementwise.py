@@ -59,7 +59,7 @@ _elementwise("Reciprocal", FLOATS, lambda x: apply("divide", scalar(1, x.dtype),
 _elementwise("Relu", NUMBERS, lambda x: apply("at_least", x, scalar(0, x.dtype)))
 
 
-@lowers("Mod", dtypes=_INTEGERS, kind="elementwise")
+@lowers("Mod", dtypes=NUMBERS, kind="elementwise")
 def _mod(r: Lowering, node: Node) -> Pending:
     a, b = (r.expression(value, node.output.dims) for value in node.operands)
     return Pending(apply("remainder" if node.attrs["fmod"] else "modulo", a, b), node.output.dims)

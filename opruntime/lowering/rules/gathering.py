@@ -11,10 +11,13 @@ from opruntime.codegen.kinds.lookup import Lookup, LookupArguments
 from opruntime.codegen.recipes import Progression
 from opruntime.ir import Node, Value, dims, shapes
 from opruntime.ir.dims import Dim
+from opruntime.ir.types import INT64
 from opruntime.lowering.context import Lowering
+from opruntime.lowering.expressions import Pending, apply, load, scalar
 from opruntime.lowering.launchers.rows import long_axes, produce_rows
 from opruntime.lowering.registry import ELEMENTS, NUMBERS, lowers, unless
 from opruntime.lowering.requirements import MISFIT
+from opruntime.lowering.rules.marking import positions
 from opruntime.lowering.rules.movement import reshape
 from opruntime.lowering.views import View
 from opruntime.ops.sources.creation import whole_number
@@ -59,6 +62,20 @@ def _gather_nd(r: Lowering, node: Node) -> View:
     indices = [tuples.slice(picks, component, 1).along(spread) for component in range(stop - batch)]
     sizes = (*node.output.dims, 1)
     return _look_up(r, source, indices, x.permute(range(batch, stop)), sizes, None).permute(range(len(sizes) - 1))
+
+
+@lowers("ReverseSequence", dtypes=ELEMENTS)
+def _reverse_sequence(r: Lowering, node: Node) -> View:
+    (x, lengths), time = map(r.view, node.operands), node.attrs["time_axis"]
+    sizes = x.dims[:2]
+    r.require_same(lengths.dims, [sizes[1 - time]])
+    length = load(r.broadcast(lengths.along([0, None] if time else [None, 0]), sizes))
+    now, steps = positions(r, sizes, time).cast(INT64), scalar(sizes[time], INT64)
+    mirrored = apply("subtract", apply("subtract", length, scalar(1, INT64)), now)
+    source = apply("where", apply("less", now, length), mirrored, now)
+    source = apply("where", apply("less", length, scalar(0, INT64)), steps, source)  # a fault, as one too long is
+    indices = r.compute(Pending(source, sizes)).along([0, 1, *[None] * (x.rank - 2)])
+    return _look_up_along(r, x, indices, time, x.dims, x.order)
 
 
 def _look_up_along(r: Lowering, x: View, indices: View, axis: int, sizes: Sequence[Dim], order: Any) -> View:

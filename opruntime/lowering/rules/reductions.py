@@ -57,6 +57,9 @@ def _reduction(r: Lowering, node: Node) -> View:
 
 def _first_extreme(r: Lowering, x: View, axis: int, op: str, is_last: bool = False) -> View:
     """Where along the axis the extreme is, or a NaN. The second sweep finds the row in cache."""
+    length = x.dims[axis]
+    if isinstance(length, int) and length <= r.machine.lanes(x.dtype) // 2:  # vectors had better run across the rows
+        x = r.dense(x, [axis, *(other for other in x.order if other != axis)])
     cells, sizes = load(x), x.dims
     extreme = load(r.broadcast(r.reduce(op, Pending(cells, sizes), [axis]), sizes))
     is_found = apply("or", apply("equal", cells, extreme), apply("differ", cells, cells))

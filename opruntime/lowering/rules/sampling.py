@@ -1,10 +1,19 @@
-"""GridSample and RoiAlign."""
+"""GridSample, RoiAlign and MaxRoiPool."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from opruntime.codegen.kinds.sampling import MOST_SAMPLES, AlignArguments, AlignRegions, Sample, SampleArguments
+from opruntime.codegen.kinds.sampling import (
+    MOST_SAMPLES,
+    AlignRegions,
+    PoolRegions,
+    RegionArguments,
+    Sample,
+    SampleArguments,
+)
 from opruntime.ir import Node, dims
 from opruntime.ir.dims import Dim
 from opruntime.ir.types import INT64
@@ -76,23 +85,42 @@ def _grid_sample(r: Lowering, node: Node) -> View:
     refuses=unless(lambda node: node.attrs["sampling_ratio"] <= MOST_SAMPLES, f"sampling_ratio beyond {MOST_SAMPLES}"),
 )
 def _roi_align(r: Lowering, node: Node) -> View:
-    x, regions, images = map(r.view, node.operands)
-    (count, channels, _, _), order = node.output.dims, [0, 2, 3, 1]
+    regions, images = (r.dense(r.view(value)) for value in node.operands[1:])
+    count, samples = node.output.dims[0], max(node.attrs["sampling_ratio"], 0)
     r.require_same((*regions.dims, *images.dims), (count, 4, count))
+    is_centred = node.attrs["coordinate_transformation_mode"] == "half_pixel"
+    kernel = functools.partial(AlignRegions, mode=node.attrs["mode"], is_centred=is_centred, samples=samples)
+    return _pool_regions(r, node, kernel, regions, images, 4 * (samples or 2) ** 2)
+
+
+@lowers("MaxRoiPool")
+def _max_roi_pool(r: Lowering, node: Node) -> View:
+    regions = r.dense(r.view(node.operands[1]))
+    r.require_same(regions.dims, (node.output.dims[0], 5))
+    return _pool_regions(r, node, PoolRegions, regions, None, 16)
+
+
+def _pool_regions(
+    r: Lowering, node: Node, kernel: Callable[..., Any], regions: View, images: View | None, taps: int
+) -> View:
+    """A bin reads about that many `taps`."""
+    x, (count, channels, *bins), order = r.view(node.operands[0]), node.output.dims, [0, 2, 3, 1]
+    # Moving the channels last is repaid unless the regions are sure to read only a few of the cells.
+    reads_few = isinstance(count, int) and 2 * taps * r.estimate(dims.product([count, *bins])) < r.estimate(
+        dims.product([x.dims[0], *x.dims[2:]])
+    )
+    channels_last = x.is_unit(1) or not reads_few
     y = checked_result(r, x.dtype, node.output.dims, order)
-    arguments = AlignArguments(
-        x=_image(r, x, channels_last=True),
+    arguments = RegionArguments(
+        x=_image(r, x, channels_last),
         lengths=x.dims[2:],
         zeros=r.filled(0, x.dtype, channels),
-        regions=r.dense(regions),
-        images=r.dense(images),
+        regions=regions,
+        images=images,
         image_count=x.dims[0],
         scale=r.constant(np.array(node.attrs["spatial_scale"], x.dtype)),
     )
-    lanes, samples = _wide_lanes(r, x.dtype, channels), max(node.attrs["sampling_ratio"], 0)
-    is_centred = node.attrs["coordinate_transformation_mode"] == "half_pixel"
-    kernel = functools.partial(
-        AlignRegions, lanes=lanes, dtype=x.dtype, mode=node.attrs["mode"], is_centred=is_centred, samples=samples
-    )
-    produce_rows(r, kernel, arguments, y.permute(order), (samples or 2) ** 2 * (30 + lanes // 2))
+    lanes = _wide_lanes(r, x.dtype, channels) if channels_last else r.machine.lanes(x.dtype)
+    kernel = functools.partial(kernel, lanes=lanes, dtype=x.dtype, channels_last=channels_last)
+    produce_rows(r, kernel, arguments, y.permute(order), taps * (8 + lanes // 8 if channels_last else 20))
     return y

@@ -107,31 +107,29 @@ def _windows(node: Node) -> Sequence[geometry.Window] | None:
     return None if sizes is None else geometry.windows(lengths, sizes.tolist(), **node.attrs)
 
 
-def _only_rearranges(node: Node) -> bool:
-    windows = _windows(node) if node.output.has_rank and node.operands[1].const is not None else None
-    return windows is not None and all(w.size == w.stride and w.dilation == 1 for w in windows)
-
-
 @lowers(
     "Col2Im",
     data_inputs=1,
     refuses=unless(lambda node: _windows(node) is not None, "its shapes are only known in a run"),
-    expands=_only_rearranges,
 )
 def _col2im(r: Lowering, node: Node) -> View:
     x, windows, (images, channels, *lengths) = r.dense(r.view(node.operands[0])), _windows(node) or (), node.output.dims
     sizes, counts, planes = [w.size for w in windows], [w.count for w in windows], images * channels
     r.require_same(x.dims, (images, channels * dims.product(sizes), dims.product(counts)))
     r.require(all(r.assumptions.at_least(count, 1) for count in counts), MISFIT)
-    y = r.allocate(x.dtype, node.output.dims)
+    y, rank = r.allocate(x.dtype, node.output.dims), len(windows)
+    x = reshape(r, x, (planes, *sizes, *counts))
+    if all((w.stride, w.dilation, w.begin, w.count * w.size) == (w.size, 1, 0, w.length) for w in windows):
+        tiles = x.permute([0, *(at for axis in range(1, rank + 1) for at in (rank + axis, axis))])
+        r.copy(tiles, reshape(r, y, tiles.dims))
+        return y
     arguments = FoldArguments(
-        x=reshape(r, x, (planes, *sizes, *counts)),
+        x=x,
         y=reshape(r, y, (planes, *lengths)),
         axes=[
-            FoldedAxis(length=w.length, size=w.size, count=w.count, stride=w.stride, dilation=w.dilation, begin=w.begin)
-            for w in windows
+            FoldedAxis(length=w.length, size=w.size, count=w.count, dilation=w.dilation, begin=w.begin) for w in windows
         ],
     )
     schedule = Evenly(units=planes, cycles_each=dims.product([*sizes, *counts]))
-    r.launch(Launch(FoldPatches(x.dtype, len(windows)).shared(), arguments, schedule), [y])
+    r.launch(Launch(FoldPatches(x.dtype, tuple(w.stride for w in windows)).shared(), arguments, schedule), [y])
     return y

@@ -62,29 +62,10 @@ def _col2im_gradient(b: Builder, node: Node, dy: Value) -> Value:
     return b.Reshape(graph_geometry.patches(b, dy, windows), shape_of(b, x), allowzero=1)
 
 
-def _expand_col2im(b: Builder, x: Value, image_shape: Value, block_shape: Value, **attributes: Any) -> Value:
-    """One UnfoldBackward for each axis, and then a crop. What they cannot express is left to the kernel."""
-    if image_shape.const is None or block_shape.const is None or set(attributes["dilations"] or [1]) != {1}:
-        raise Error("it needs fixed shapes and no dilation")
-    windows, _ = _col2im_layout(x.dims, image_shape.const.tolist(), block_shape.const.tolist(), attributes)
-    rank, counts, sizes = len(windows), [w.count for w in windows], [w.size for w in windows]
-    outer = [size_of(b, x, 0), size_of(b, x, 1) // math.prod(sizes)]
-    y = b.Transpose(
-        reshape(b, x, *outer, *sizes, *counts), perm=[0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank)]
-    )
-    for axis, w in reversed(list(enumerate(windows))):
-        counts[axis] = w.begin + w.length + w.end
-        y = b.UnfoldBackward(
-            y, int_vector(b, [*outer, *counts, *sizes[:axis]]), dim=2 + axis, size=w.size, step=w.stride
-        )
-    return b.Pad(y, [0, 0, *(-w.begin for w in windows), 0, 0, *(-w.end for w in windows)])
-
-
 register(
     "Col2Im",
     infer=_infer_col2im,
     kernel=_col2im,
-    expand=_expand_col2im,
     gradient=_col2im_gradient,
     batch=folded(),
     images=(),
