@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import opruntime
+from opruntime.codegen import compiler
 from opruntime.lowering import optimisations
 from opruntime.runtime import program
 from opruntime.runtime.planner import control
+from tests.codegen.test_compilation import AARCH64, AVX512, noted_routines
 from tests.conftest import force_generated_code
 from tests.support import assert_close, make_graph, run_graph
 from tests.support import normal as normal64
@@ -202,3 +204,17 @@ def test_the_other_branch_costs_no_plan(monkeypatch, is_generated):
     assert_close(session.run(None, feeds), [feeds["x0"] @ W])
     monkeypatch.setattr(program.Program, "_plan", None)
     assert_close(session.run(None, {"x0": -feeds["x0"]}), [np.exp(-feeds["x0"])])
+
+
+@pytest.mark.parametrize("processor", [AARCH64, AVX512], ids=["aarch64", "avx512"])
+def test_loops_and_recurrences_compile_elsewhere(monkeypatch, processor):
+    def function(b, x):
+        y = b.GRU(x, normal(1, 27, 9), normal(1, 27, 9), hidden_size=9)[0]
+        return nested(b, y[0], b.grad(y * y, x), 3)
+
+    routines = noted_routines(monkeypatch, processor)
+    opruntime.Session(make_graph(function, normal(10, 2, 9))[0], threads=1, kernels="generated")
+    kinds = {type(routine).__name__: function for routine, function in routines.items()}
+    for name in ("Repeat", "Branch", "Move", "Recurrence", "ReverseRecurrence"):
+        assembly = compiler.compile_object(kinds[name].source("routine"), processor, assembly=True)
+        assert "\tret" in assembly and "memcpy" not in assembly and "memmove" not in assembly
