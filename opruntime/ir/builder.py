@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from opruntime.ir.real_sizes import RealSize, SymbolicNumber
 from opruntime.ir.registry import Operator
 from opruntime.ir.schema import INDICES, Parameter, frozen_array
 from opruntime.ir.types import TensorType, Type
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 KERNEL_FAULTS = (Error, ArithmeticError, LookupError, TypeError, ValueError, MemoryError)
 """What a rule or kernel raises for inputs that it cannot take; NumPy's own checks are among them."""
@@ -45,6 +47,21 @@ class _Method:
     @property
     def __doc__(self) -> str:  # type: ignore[override]
         return self._op.documentation
+
+
+class _Yielding:
+    """A method whose name a program may give to a custom operator, which the name then means."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, b: Builder | None, owner: type) -> Any:
+        op = registry.custom(self._method.__name__)
+        return self._method.__get__(b, owner) if b is None or op is None else _Method(b, op)
+
+
+def _unless_custom(method: F) -> F:
+    return cast(F, _Yielding(method))
 
 
 class Builder(OperatorMethods):
@@ -142,6 +159,7 @@ class Builder(OperatorMethods):
         child._precedents = self._precedents
         return child
 
+    @_unless_custom
     def grad(self, of: Value | Sequence[Value], wrt: Value | Sequence[Value], seed: Any = None) -> Any:
         """The gradient of `of` with respect to `wrt`: a Value for a Value, and a list for a list.
 
@@ -149,6 +167,7 @@ class Builder(OperatorMethods):
         """
         return providers.grad(self, of, wrt, seed)
 
+    @_unless_custom
     def call(self, graph: Graph, /, *inputs: Any, **named_inputs: Any) -> Any:
         """Compute a graph on these values: its output, or a tuple if it has several. Calls share its weights."""
         return providers.call(self, graph, inputs, named_inputs)

@@ -74,13 +74,18 @@ def custom_operator(
 
 
 def _check_name(domain: str, name: str) -> None:
-    if not isinstance(name, str) or not name.isidentifier() or name.startswith("_") or hasattr(Builder, name):
+    if not isinstance(name, str) or not name.isidentifier() or name.startswith("_") or _is_method(name):
         raise Error(f'{name!r} cannot name an operator; give one as in custom_operator("Cube")')
     if not isinstance(domain, str) or domain in ("", registry.OWN_DOMAIN) or domain.startswith("ai.onnx"):
         raise Error(f'the domain {domain!r} is for built-in operators; choose another, such as "com.example"')
     # A vendor's operator may share a standard one's name, since a model tells them apart by domain.
     if domain == DEFAULT_DOMAIN and _is_reserved(name):
         raise Error(f"{name!r} is a built-in operator, which cannot be replaced; choose another name")
+
+
+def _is_method(name: str) -> bool:
+    """Two of the Builder's methods yield to a custom operator."""
+    return hasattr(Builder, name) and name not in ("call", "grad")
 
 
 def _is_reserved(name: str) -> bool:

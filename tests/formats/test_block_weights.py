@@ -221,3 +221,35 @@ def test_narrow_weights_stay_in_their_file(tmp_path, columns):
     assert_close(run_graph(graph, feeds, "auto"), run_onnxruntime(model, feeds))
     assert all(mapped_files.locate(graph.stored_weights[name].data) for name in "wv")
     np.testing.assert_array_equal(graph.weights["v"], w[::-1])
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint2])
+def test_a_packed_weight_works_wherever_an_initializer_may_be(dtype):
+    """Of an odd size: as an input's default, read by a Cast, as an output, and inside a branch."""
+    text = """g (float[3, 101] x, bool c) => (float[3, 99] y, float[101, 99] z) {
+        d = DequantizeLinear(default, s) p = MatMul(x, d) z = Cast<to=1>(w)
+        y = If<then_branch=a () => (float[3, 99] q) { e = DequantizeLinear(own, s) q = MatMul(x, e) },
+               else_branch=b () => (float[3, 99] r) { r = Neg(p) }>(c) }"""
+    w, x = integers(dtype, 101, 99), floats(3, 101)
+    model = with_weights(text, w=w, default=w[::-1], s=np.float32(2))
+    model.opset_import[0].version = 25
+    model.graph.node[-1].attribute[0].g.initializer.append(numpy_helper.from_array(w, "own"))
+    for ends, name in ((model.graph.input, "default"), (model.graph.output, "w")):
+        ends.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(w.dtype), w.shape))
+    graph, real = opruntime.load(model), w.astype(np.float32)
+    for each in (graph, opruntime.load(opruntime.to_onnx(graph))):
+        for flag, expected in ((True, x @ real * 2), (False, x @ real[::-1] * -2)):
+            y, z, same = run_graph(each, {"x": x, "c": np.array(flag)})
+            assert_close([y, z], [expected, real])
+            np.testing.assert_array_equal(same, w, strict=True)
+
+
+@pytest.mark.parametrize("case", DEQUANTISED.values(), ids=DEQUANTISED)
+def test_an_adapter_on_a_dequantised_weight_trains(case):
+    nodes, shape, blocks = case
+    weights = {"w": integers(ml_dtypes.int4, *shape), "s": floats(*blocks) / 50, "z": integers(ml_dtypes.int4, *blocks)}
+    graph = opruntime.load(with_weights(f"g (float[3, 160] x) => (float[3, 120] y) {{ {nodes} }}", **weights))
+    trainer = opruntime.Trainer(opruntime.lora(graph, "w"), "squared_error", "*lora*", kernels="numpy")
+    feeds = {"x": floats(3, 160), "target": floats(3, 120)}
+    assert trainer.step(feeds) > trainer.step(feeds)
+    assert trainer.graph.stored_weights["w"] is graph.stored_weights["w"]

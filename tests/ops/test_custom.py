@@ -119,3 +119,12 @@ def test_the_package_calls_no_method_that_a_custom_operator_can_take():
     call = re.compile(rf"\.({'|'.join(free)})\(")
     sources = Path(opruntime.__file__).parent.rglob("*.py")
     assert not [(path.name, name) for path in sources for name in call.findall(path.read_text("utf-8"))]
+
+
+@pytest.mark.parametrize("name", ["call", "grad", "StraightThrough"])
+def test_a_program_keeps_a_name_that_the_package_has_too(name, monkeypatch):
+    for table in ("_custom", "_custom_methods"):
+        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
+    custom_operator(name, gradient=lambda b, dy, x: dy * 2)(lambda x: x * 2)
+    graph, feeds = make_graph(lambda b, x: b.Log(b.Sigmoid(getattr(b, name)(x))), np.float32([-100]))
+    assert_close(run_graph(opruntime.grad(graph, "y0", "x0"), feeds), [np.float32([-200]), np.float32([2])])

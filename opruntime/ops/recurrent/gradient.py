@@ -43,7 +43,7 @@ def _expand(b: Builder, *values: Value | None, layer: str, wanted: Sequence[int]
     # One copy for each position, so that a value given twice does not get both shares twice.
     inputs = [b.Identity(x) if position in wanted else x for position, x in enumerate(given)]
     seeded = [(y, dy) for y, dy in zip(expand(LAYERS[layer], b, *inputs, **attributes), seeds) if dy is not None]
-    return tuple(b.grad([y for y, _ in seeded], [inputs[at] for at in wanted], [dy for _, dy in seeded]))
+    return tuple(Builder.grad(b, [y for y, _ in seeded], [inputs[at] for at in wanted], [dy for _, dy in seeded]))
 
 
 def layer_flops(node: Node) -> Dim:
