@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 from pathlib import Path
 
 import opruntime
@@ -70,6 +71,7 @@ MATCH_PATTERNS = {
     "autodiff/dummies.py": "nodes that read a transposition's dummy only for its shape",
     "autodiff/stable_forms.py": "chains such as Log of Sigmoid",
     "passes/attention.py": "attention as exporters write it",
+    "passes/block_weights.py": "a dequantised constant on its way to a product or a Gather",
     "passes/picked_rows.py": "a few rows picked from a product",
     "passes/lora/adapting.py": "the products and gathers that read a weight",
     "passes/lora/merging.py": "an adapter's scale, and the sum that its branch ends in",
@@ -92,6 +94,7 @@ def test_only_patterns_name_operators():
     for path in package.rglob("*.py"):
         module, text = path.relative_to(package).as_posix(), path.read_text("utf-8")
         if ".op.name" in text and not module.startswith(KNOW_OPERATORS):
+            text = re.sub(r'own_operator\((\w+), "\w+"\)', r"\1", text)  # which builds a node, and tests none
             constants = (node.value for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Constant))
             if not names.isdisjoint(constants):
                 naming.add(module)

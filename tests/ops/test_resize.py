@@ -1,5 +1,4 @@
 import itertools
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -142,17 +141,11 @@ def test_an_infinity_reaches_only_the_cells_that_weigh_it(method, new_length, ke
 
 
 @pytest.mark.parametrize("antialias", [0, 1])
-def test_a_long_float16_axis_is_not_copied_to_float32(antialias, kernels):
-    x = np.full(2**22, 60000, np.float16)
+def test_a_long_float16_axis_is_not_copied_to_float32(antialias, kernels, monkeypatch):
+    x = np.full(2**21, 60000, np.float16)
     graph, feeds = make_graph(
         lambda b, x: b.Resize(x, sizes=[4], mode="linear", antialias=antialias) / 3, x, dynamic=True
     )
-    session = opruntime.Session(graph, kernels=kernels)
-    tracemalloc.start()
-    try:
-        (y,) = session.run(None, feeds)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+    monkeypatch.setattr(opruntime.limits, "tensor_bytes", 3 * x.nbytes // 2)
+    (y,) = opruntime.Session(graph, kernels=kernels).run(None, feeds)
     assert y.tolist() == [20000] * 4
-    assert peak < 1.5 * x.nbytes

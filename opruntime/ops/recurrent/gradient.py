@@ -6,7 +6,7 @@ What it means is the gradient of the layer's expansion, which also gives its own
 from collections.abc import Sequence
 from typing import Any
 
-from opruntime.ir import Attribute, Builder, Dim, Node, Parameter, Schema, TensorType, Value, register
+from opruntime.ir import Attribute, Builder, Dim, Node, Parameter, Schema, TensorType, Value, own_operator, register
 from opruntime.ir.registry import as_tuple
 from opruntime.ir.schema import tensors
 from opruntime.ops.common import cells
@@ -24,7 +24,8 @@ def layer_gradient(
     if not all(x.has_rank for x in node.operands) or is_unrolled(node.operands[0].dims[node.attrs["layout"]]):
         return sweep.through_stand_in(b, lambda *xs: expand(layer, b, *xs, **node.attrs), node.inputs, dys, wanted)
     positions = [position for position, want in enumerate(wanted) if want]
-    gradients = b.RecurrentGradient(*Inputs(*node.inputs), *dys, layer=layer.name, wanted=positions, **node.attrs)
+    adjoint = own_operator(b, "RecurrentGradient")
+    gradients = adjoint(*Inputs(*node.inputs), *dys, layer=layer.name, wanted=positions, **node.attrs)
     return by_position(len(node.inputs), positions, as_tuple(gradients))
 
 
