@@ -70,7 +70,7 @@ class Lowering:
         self.view, self.users, self.outputs = values.view, values.users, values.outputs
 
         self._recomputation = Recomputation(values)
-        self._shared: dict[Hashable, Any] = {}
+        self._shared: dict[tuple[Hashable, ...], Any] = {}
 
     def lower(self, node: Node) -> None:
         """If the rule refuses, the node gets no outputs. Nothing then reads what it drafted, which is thus dropped."""
@@ -79,6 +79,12 @@ class Lowering:
 
     def _apply_rule(self, node: Node) -> Any:
         return rule_of(node).lower(self, node)
+
+    def forget_copies(self, view: View) -> None:
+        """Have later nodes pack or copy the view's buffer anew, so that earlier copies need not be kept for them."""
+        for known in (self._shared, self.drafts.dense_copies):
+            for key in [key for key in known if any(isinstance(x, View) and x.buffer is view.buffer for x in key)]:
+                del known[key]
 
     def require_same(self, a: Sequence[Dim], b: Sequence[Dim]) -> None:
         requirements.require_same(self.assumptions, a, b)

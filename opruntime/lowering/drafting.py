@@ -29,7 +29,7 @@ class Drafts:
         """The last draft that writes to each buffer in a run."""
         self.credited: list[Node] = []
         """The nodes whose work the next draft does. The last is the one being lowered."""
-        self._dense: dict[tuple[View, tuple[int, ...] | None], View] = {}
+        self.dense_copies: dict[tuple[View, tuple[int, ...] | None], View] = {}
 
     @contextlib.contextmanager
     def on_behalf_of(self, nodes: list[Node]) -> Iterator[None]:
@@ -94,9 +94,9 @@ class Drafts:
         if view.strides == View.dense(view.buffer, view.dims, order).strides:
             return view
         key = view, None if order is None else tuple(order)
-        if key not in self._dense:
-            self._dense[key] = self.copy(view, allocate(view.dtype, view.dims, order))
-        return self._dense[key]
+        if key not in self.dense_copies:
+            self.dense_copies[key] = self.copy(view, allocate(view.dtype, view.dims, order))
+        return self.dense_copies[key]
 
     def contiguous_last(self, view: View) -> View:
         """The view if its last axis is contiguous, or else a row-major copy."""

@@ -28,7 +28,6 @@ def recomputed(graph: Graph, forward: Collection[Node], sources: Sequence[Value]
 
     b, copies = start_copy(graph)
     copy_nodes(b, first, copies)
-    b.makes_gradient = True
     # For each segment, its values as the backward pass sees them. Its copies start from After nodes, which keep a plan
     # from merging them with the originals or running them early.
     seen: dict[int, dict[Value, Value]] = collections.defaultdict(dict)
@@ -52,9 +51,8 @@ def recomputed(graph: Graph, forward: Collection[Node], sources: Sequence[Value]
         return own[value]
 
     def add(node: Node, inputs: Sequence[Value | None], results: dict[Value, Value]) -> None:
-        b.node_name, b.makes_gradient = node.name, node.copy_is_gradient(True)
+        b.node_name, b.makes_gradient = node.name, node.is_gradient  # so a copy fuses and rounds as its original
         results.update(zip(node.outputs, b.add_node(node.op, inputs, node.attrs, len(node.outputs))))
-        b.makes_gradient = True
 
     by_segment = {segment: list(nodes) for segment, nodes in itertools.groupby(first, places.__getitem__)}
     borders = {

@@ -88,7 +88,8 @@ class CrossEntropy(BuiltInLoss):
             listed = b.CheckShape(b.constant(self.class_weights, dtype=scores.dtype), b.Unsqueeze(classes, [0]))
 
         # The maximum's own term is left to Log1p, as in LogSoftmax, so that a confident row keeps its small loss.
-        shifted = scores - b.StopGradient(b.ReduceMax(scores, [axis]))
+        top = b.StopGradient(b.ReduceMax(scores, [axis]))
+        shifted = scores - top
         is_top = b.Cast(b.Equal(shifted, 0), to=scores.dtype)
         log_total = b.Log1p(b.ReduceSum(b.Exp(shifted) - is_top, [axis]) + (b.ReduceSum(is_top, [axis]) - 1))
         evenly = self.smoothing / cast(b, classes, scores.dtype)
@@ -108,7 +109,7 @@ class CrossEntropy(BuiltInLoss):
                 labels, classes - 1, counted="a label", bound="the number of classes"
             )
         numbers = b.Reshape(b.Cast(b.Range(0, classes, 1), to=np.int32), along)
-        picked = b.ReduceSum(b.Where(b.Equal(numbers, b.Cast(labels, to=np.int32)), shifted, 0), [axis])
+        picked = b.ReduceSum(b.Where(b.Equal(numbers, b.Cast(labels, to=np.int32)), scores, 0), [axis]) - top
         shares = b.Where(counts, b.Gather(listed, labels), 0) if listed else cast(b, counts, scores.dtype)
         losses = (log_total - picked) * shares
         if self.smoothing:

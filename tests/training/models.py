@@ -1,5 +1,7 @@
 """Small models and data that the training tests share."""
 
+import re
+
 import numpy as np
 
 import opruntime
@@ -26,6 +28,11 @@ def classifier(dtype=np.float32, seed=0, dropout=False, batch_norm=False, hidden
 def examples(count, dtype=np.float32):
     x = normal(count, 5, dtype=dtype)
     return {"x": x, "target": x[:, :3].argmax(1)}
+
+
+def arena_bytes(plan):
+    number, unit = re.search(r"arena (\S+) (.)B", plan).groups()
+    return float(number) * {"k": 1e3, "M": 1e6}[unit]
 
 
 def assert_same_bits(first, second):

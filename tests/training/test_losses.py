@@ -7,6 +7,7 @@ import opruntime
 from opruntime import CrossEntropy, Error, Trainer
 from opruntime.lowering import optimisations
 from tests.support import assert_close, normal
+from tests.training.models import arena_bytes
 
 WEIGHTS = np.array([0.5, 2, 0, 1])
 
@@ -83,13 +84,10 @@ def test_there_is_one_copy_of_the_logits(loss, monkeypatch):
     hidden = b.input("x", np.float32, ["batch", "tokens", 8]) @ b.constant(normal(8, 8, dtype=np.float32), "w")
     graph = b.build(logits=hidden @ b.constant(normal(8, 4096, dtype=np.float32)))
     batch = {"x": normal(2, 32, 8, dtype=np.float32), "target": np.arange(64).reshape(2, 32)}
-    budget = 1.1 * 64 * 4096 * 4
-    actual, expected = (
-        Trainer(graph, loss, **settings).gradients(batch)
-        for settings in ({"memory_budget": budget, "kernels": "generated"}, {"kernels": "numpy"})
-    )
+    generated, reference = (Trainer(graph, loss, kernels=kernels) for kernels in ("generated", "numpy"))
+    actual, expected = generated.gradients(batch), reference.gradients(batch)
     assert actual[0] == pytest.approx(expected[0], rel=1e-5)
     assert_close(actual[1]["w"], expected[1]["w"], 1e-4)
+    assert arena_bytes(generated.explain(batch)) < 1.1 * 64 * 4096 * 4
     monkeypatch.setattr(optimisations, "RECOMPUTATION", False)
-    with pytest.raises(Error, match="memory_budget"):
-        Trainer(graph, loss, memory_budget=budget).gradients(batch)
+    assert arena_bytes(Trainer(graph, loss, kernels="generated").explain(batch)) > 1.2 * 64 * 4096 * 4

@@ -6,6 +6,7 @@ import pytest
 import opruntime
 from opruntime import Error, Trainer
 from tests.support import assert_close, normal
+from tests.training.models import arena_bytes
 
 ROWS, WIDTH, LAYERS = 256, 32, 16
 LAYER_BYTES = ROWS * 4 * WIDTH * 4
@@ -37,7 +38,7 @@ def test_a_budget_is_met_with_the_same_gradients(dropout, kernels):
     small = {"x": x[:8], "target": x[:8]}
     assert held.explain(small).count("MatMul") == free.explain(small).count("MatMul")
     if kernels == "generated":
-        arenas = [float(re.search(r"arena (\S+) MB", text)[1]) * 1e6 for text in (free_text, held_text)]
+        arenas = [arena_bytes(text) for text in (free_text, held_text)]
         assert arenas[0] > LAYERS * LAYER_BYTES > budget > arenas[1]
 
 
@@ -50,3 +51,11 @@ def test_a_budget_that_cannot_be_met_says_what_is_needed():
     assert Trainer(residual_net(False), "squared_error", memory_budget=least, kernels="numpy").step(
         {"x": x, "target": x}
     )
+
+
+def test_packed_weights_are_not_kept_for_the_copies():
+    """With few rows, the weights as the products pack them would outweigh all activations."""
+    x = normal(8, WIDTH, dtype=np.float32)
+    weight_bytes = 2 * LAYERS * 4 * WIDTH * WIDTH * 4
+    trainer = Trainer(residual_net(False), "squared_error", memory_budget=weight_bytes / 8, kernels="generated")
+    assert trainer.step({"x": x, "target": x}) > 0

@@ -43,7 +43,9 @@ def _check_shape(r: Lowering, node: Node) -> View:
 @lowers("After", dtypes=ELEMENTS, kind="view")
 def _after(r: Lowering, node: Node) -> View:
     """Stages wait for the event because it counts as data, and within one, launches keep the nodes' order."""
-    return r.view(node.operands[0])
+    view = r.view(node.operands[0])
+    r.forget_copies(view)
+    return view
 
 
 @lowers("Transpose", dtypes=ELEMENTS, kind="view")
