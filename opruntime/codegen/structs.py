@@ -47,13 +47,16 @@ class Struct:
         if len(values) == len(self._names) and not named:
             own.update(zip(self._names, values))
             return
-        own.update(self._defaults, **named)
-        own.update(zip(self._names, values))
+        own.update(self._defaults)
+        own.update(named)
+        if values:
+            own.update(zip(self._names, values))
         if own.keys() != self._names.keys() or len(values) + len(named) > len(own):
             raise TypeError(f"{type(self).__name__} takes {list(self._names)}, not {len(values)} and {list(named)}")
 
     def _values(self) -> tuple[Any, ...]:
-        return tuple(map(self.__dict__.__getitem__, self._names))
+        own = self.__dict__
+        return tuple([own[name] for name in self._names])
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(name)

@@ -1,7 +1,7 @@
 """Loading an ONNX file that has been loaded before, without onnx and without building its graph.
 
 The cache holds the graph pickled, with references into the model's files in place of their tensors. `load` then gives a
-deferred graph, which knows its digest and its arrays: all that a Session needs if its plans are cached too.
+deferred graph, which knows its digest, arrays and metadata: all that a Session needs if its plans are cached too.
 """
 
 import contextlib
@@ -33,9 +33,9 @@ def recall(path: Path | None, file: MappedFile) -> Graph | None:
             files = [file, *map(DataReader(path).file, data_digests)]
             if list(map(digests.of_file, files[1:])) == list(data_digests.values()):
                 resolve = functools.partial(_resolve, [each.bytes for each in files])
-                arrays = references.loads(listed, resolve)
+                arrays, defaults, metadata = references.loads(listed, resolve)
                 build = functools.partial(_build, pickled, arrays, resolve)
-                return Graph.deferred(arrays, build).identified_by(_digest(files))
+                return Graph.deferred(arrays, build, defaults=defaults, metadata=metadata).identified_by(_digest(files))
     return None
 
 
@@ -48,7 +48,7 @@ def remember(graph: Graph, file: MappedFile, data_files: Mapping[str, MappedFile
     if sum(array.nbytes for array in graph.arrays if mapped_files.locate(array) is None) <= _MOST_OWN_BYTES:
         refer = functools.partial(_refer, {each: number for number, each in enumerate(files)})
         numbers = {id(array): number for number, array in enumerate(graph.arrays)}
-        listed = references.dumps(graph.arrays, refer, {})
+        listed = references.dumps((graph.arrays, graph.defaults, graph.metadata), refer, {})
         pickled = references.dumps(
             graph, lambda array: numbers[id(array)] if id(array) in numbers else refer(array), FOR_THIS_VERSION
         )

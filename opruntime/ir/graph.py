@@ -148,7 +148,7 @@ class Node:
     @property
     def operands(self) -> tuple[Value, ...]:
         """The inputs that are present."""
-        return tuple(value for value in self.inputs if value is not None)
+        return tuple([value for value in self.inputs if value is not None])
 
     @property
     def output(self) -> Value:
@@ -156,14 +156,15 @@ class Node:
 
     @property
     def subgraphs(self) -> dict[str, Graph]:
-        return {name: value for name, value in self.attrs.items() if isinstance(value, Graph)}
+        return {name: value for name, value in self.attrs.items() if isinstance(value, Graph)} if self.attrs else {}
 
     @property
     def is_random(self) -> bool:
         random = self.op.random
         if random(*self.inputs, **self.attrs) if callable(random) else random:
             return True
-        return any(node.is_random for graph in self.subgraphs.values() for node in graph.nodes)
+        bodies = self.subgraphs
+        return bool(bodies) and any(node.is_random for graph in bodies.values() for node in graph.nodes)
 
     def copy_is_gradient(self, in_backward_pass: bool) -> bool:
         """The mark of a copy. A Cast to 16 bits keeps its own, since a plan rounds only at a forward one."""
@@ -256,6 +257,7 @@ class Graph:
     @property
     def weights(self) -> dict[str, np.ndarray]:
         """The named constants and the inputs' defaults: what an ONNX file calls initializers."""
+        providers.check_arrays(*self.arrays)
         return _Weights(self.stored_weights)
 
     @property
@@ -289,10 +291,10 @@ class Graph:
         return any(node.op.custom for node in self.nodes) or any(inner)
 
     @staticmethod
-    def deferred(arrays: Sequence[np.ndarray], build: Callable[[], Graph]) -> Graph:
-        """The graph that `build` gives, which is called when anything but its `arrays` is first needed."""
+    def deferred(arrays: Sequence[np.ndarray], build: Callable[[], Graph], **known: Any) -> Graph:
+        """The graph that `build` gives, which is called when anything but `arrays` and the `known` fields is needed."""
         graph = object.__new__(Graph)
-        vars(graph).update(arrays=arrays, _build=build)
+        vars(graph).update(known, arrays=arrays, _build=build)
         return graph
 
     if not TYPE_CHECKING:  # which would take this for leave to use any name
@@ -335,5 +337,5 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value], given: Iterabl
     for node in reversed(nodes):
         if not live.isdisjoint(node.outputs):
             kept.append(node)
-            live.update(value for value in node.operands if value not in stops)
+            live.update([value for value in node.inputs if value is not None and value not in stops])
     return tuple(reversed(kept))

@@ -81,7 +81,9 @@ class TensorType:
 
     def __init__(self, dtype: Any, dims: Iterable[Dim | str | None] | None) -> None:
         object.__setattr__(self, "dtype", dtype if isinstance(dtype, np.dtype) and dtype in _CODES else as_dtype(dtype))
-        object.__setattr__(self, "dims", None if dims is None else tuple(map(_as_dim, dims)))
+        object.__setattr__(
+            self, "dims", None if dims is None else tuple([n if type(n) in (int, Size) else _as_dim(n) for n in dims])
+        )
 
     @property
     def onnx_name(self) -> str:

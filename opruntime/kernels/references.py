@@ -11,9 +11,14 @@ import numpy as np
 
 def dumps(value: object, refer: Callable[[np.ndarray], Any], reducers: Mapping[type, Any]) -> bytes:
     """`refer` gives what stands for an array of numbers, and `reducers` go before those of `copyreg`."""
-    writer = _Writer(refer, reducers)
+
+    def reduce(array: np.ndarray) -> Any:
+        return array.__reduce__() if array.dtype.hasobject else (_resolved, (refer(array),))
+
+    writer = pickle.Pickler(stream := io.BytesIO())
+    writer.dispatch_table = {**copyreg.dispatch_table, **reducers, np.ndarray: reduce}
     writer.dump(value)
-    return writer.stream.getvalue()
+    return stream.getvalue()
 
 
 def loads(pickled: bytes, resolve: Callable[[Any], np.ndarray]) -> Any:
@@ -23,17 +28,6 @@ def loads(pickled: bytes, resolve: Callable[[Any], np.ndarray]) -> Any:
 def _resolved(reference: Any) -> np.ndarray:
     """Names, in a pickle, the function that `loads` is given."""
     raise pickle.UnpicklingError("only references.loads can resolve a reference")
-
-
-class _Writer(pickle.Pickler):
-    def __init__(self, refer: Callable[[np.ndarray], Any], reducers: Mapping[type, Any]) -> None:
-        self.dispatch_table = {**copyreg.dispatch_table, **reducers}
-        self.stream, self._refer = io.BytesIO(), refer
-        super().__init__(self.stream)
-
-    def reducer_override(self, item: Any) -> Any:
-        is_numbers = isinstance(item, np.ndarray) and not item.dtype.hasobject
-        return (_resolved, (self._refer(item),)) if is_numbers else NotImplemented
 
 
 class _Reader(pickle.Unpickler):

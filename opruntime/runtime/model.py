@@ -22,6 +22,7 @@ from opruntime.runtime.plan.constants import Constants
 T = TypeVar("T")
 
 _FEWEST_NODES = 16  # a smaller graph that is already in memory is planned as quickly as its plan is read
+_FEW_BYTES = 1024  # are written down more quickly than their digest
 _MOST_FOLDED_BYTES = 1 << 26  # in an entry; reading more would take about as long as folding again
 
 
@@ -119,7 +120,13 @@ def _outline(graph: Graph) -> tuple[Any, ...]:
     def names(values: tuple[Value | None, ...]) -> list[str | None]:
         return [None if value is None else value.name for value in values]
 
-    given = [(value.name, value.type, value.contents) for value in (*graph.inputs, *graph.constants)]
+    def described(value: Value) -> tuple[Any, ...]:
+        data = value.contents
+        if value.is_constant and type(data) is np.ndarray and data.nbytes <= _FEW_BYTES and not data.dtype.hasobject:
+            return value.name, types.onnx_name(data.dtype), data.shape, data.strides, data.tobytes()
+        return value.name, value.type, data
+
+    given = list(map(described, (*graph.inputs, *graph.constants)))
     nodes = [(n.op.name, names(n.inputs), n.attrs, n.name, names(n.outputs), n.is_gradient) for n in graph.nodes]
     properties = graph.metadata.fields.get("metadata_props")  # they say which products may round
     return len(graph.inputs), given, nodes, names(graph.outputs), graph.defaults, properties

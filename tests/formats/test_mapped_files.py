@@ -115,7 +115,7 @@ def test_a_file_that_only_others_can_write_is_checked(tmp_path, monkeypatch):
         (tmp_path / "m.onnx").rename(tmp_path / "moved.onnx")
         assert_whole(graph)
         writer.truncate(10)
-    for use in (run, opruntime.to_onnx):
+    for use in (run, opruntime.to_onnx, pickle.dumps, lambda graph: graph.weights):
         with pytest.raises(opruntime.Error, match=r"m\.onnx' was overwritten"):
             use(graph)
 

@@ -158,6 +158,10 @@ def test_after_compile_a_start_imports_neither_onnx_nor_llvm_nor_the_planner(tmp
 
         session = opruntime.Session(opruntime.load(os.environ["MODEL"]), threads=1)
         print(session.run(None, {session.get_inputs()[0].name: np.ones((5, 128), np.float32)})[0].shape)
+        from opruntime.onnxruntime import InferenceSession
+
+        assert InferenceSession(os.environ["MODEL"]).get_inputs()[0].name == "x"
+        assert opruntime.load(os.environ["MODEL"]).inputs[0].shape == ("n", 128)
         print(sorted({"onnx", "llvmlite", "opruntime.lowering", "opruntime.runtime.planner"} & sys.modules.keys()))
     """
     assert run_script(script, **environment) == "(160,)\n[]\n"
