@@ -54,7 +54,8 @@ def test_suppression_with_room_pads_its_result_in_both_tiers_and_in_an_export():
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((9,), 0), ((7, 33), 1), ((2, 5, 3), 1), ((2, 5, 17), 1), ((3, 1100), 0), ((3, 1, 9), 1)]
+    ("shape", "axis"),
+    [((9,), 0), ((7, 33), 1), ((2, 5, 3), 1), ((2, 5, 17), 1), ((3, 4200), 0), ((1001, 99), 0), ((3, 1, 9), 1)],
 )
 def test_scans_have_the_bits_of_a_plain_loop(shape, axis):
     def scans(b, x):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opruntime.errors import Error
-from opruntime.ir import Builder, NoGradient, TensorType, Value
+from opruntime.ir import Builder, Node, NoGradient, TensorType, Value
 from opruntime.ir.types import FLOAT32, INT64, STRING, is_float
 from opruntime.kernels import memory
 from opruntime.kernels.lookup import KeyIndex
@@ -112,4 +112,21 @@ def _prepare_one_hot(*, zeros: int, **attributes: Any) -> Callable[..., np.ndarr
     return encode
 
 
-register_ml("OneHotEncoder", infer=_infer_one_hot, prepare=_prepare_one_hot, gradient=_LOOKUP, batch=leading())
+def _number_then_mark(b: Builder, node: Node, x: Value) -> Value | None:
+    """Only the search needs Python. Generated code then writes the marks where they are wanted."""
+    kind = "strings" if x.dtype == STRING else "int64s"
+    if not node.attrs["zeros"] or x.dtype not in (STRING, INT64) or not (categories := node.attrs[f"cats_{kind}"]):
+        return None
+    count = len(categories)
+    numbers = b.LabelEncoder(x, **{f"keys_{kind}": categories}, values_int64s=list(range(count)), default_int64=count)
+    return b.OneHot(numbers, np.array(count), np.array([0, 1], FLOAT32))
+
+
+register_ml(
+    "OneHotEncoder",
+    infer=_infer_one_hot,
+    prepare=_prepare_one_hot,
+    gradient=_LOOKUP,
+    batch=leading(),
+    simplify=_number_then_mark,
+)
