@@ -140,6 +140,9 @@ class Operator:
     numpy: str | None = None
     """The name of the ufunc or NumPy function that it is, which then takes Values."""
 
+    searches: bool = False
+    """Whether its NumPy kernel takes dozens of steps however small its tensors are, so that compiling always pays."""
+
     fuses: bool = True
     """Whether a plan gains by expanding a node that has a kernel."""
 

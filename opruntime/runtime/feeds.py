@@ -82,7 +82,7 @@ def _as_array(name: str, data: Any, type_: TensorType) -> np.ndarray:
         array = _viewed(data)
         is_literal = isinstance(data, list | tuple | bool | int | float | str) and not isinstance(data, np.generic)
         if type_.dtype == STRING and (array.dtype.kind in "USTO" or array.size == 0):
-            if array.dtype == STRING and set(map(type, array.flat)) == {str}:
+            if array.dtype == STRING and set(map(type, array.ravel().tolist())) == {str}:
                 return array
             items = [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
             if all(isinstance(item, str) for item in items):

@@ -43,7 +43,7 @@ class Problem(NamedTuple):
     runs_once: bool
     """Whether a node has an effect outside the run, so that no plan may reorder it or start again."""
     repeats: bool
-    """Whether a loop over tensors may take more than a few turns, which is much work however small its tensors are."""
+    """Whether a search, or a loop over tensors of more than a few turns, is much work however small its tensors are."""
     most_elements: int
     """Of any tensor, leaving out its symbolic axes."""
     most_growing: int
@@ -115,6 +115,8 @@ def _runs_once(nodes: Sequence[Node]) -> bool:
 
 
 def _repeats(node: Node) -> bool:
+    if node.op.searches:
+        return True
     if node.op.kind == "loop" and all(value.has_rank for value in (*node.operands, *node.outputs)):
         from opruntime.ops.control.turns import turns_of
 

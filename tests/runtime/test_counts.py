@@ -30,3 +30,9 @@ def test_one_plan_serves_every_count(generated):
             count > 0
         )
     assert len(session._plans(feeds)) == 1
+
+
+def test_a_search_is_generated_however_few_its_boxes():
+    boxes, scores = normal(1, 9, 4, dtype=np.float32), normal(1, 1, 9, dtype=np.float32)
+    graph, feeds = make_graph(lambda b, *inputs: b.NonMaxSuppression(*inputs, np.array([3])), boxes, scores)
+    assert "Suppress" in [step.kernel for step in opruntime.Session(graph)._trace(None, feeds)]

@@ -47,7 +47,7 @@ class ScanCut(UnitCut[S, P]):
 class RunningTotals(Kernel):
     """A unit is a `part` of one outer position's width.
 
-    Where those are too few for the threads, it is a `span` of the length too. It then first totals all that precedes it.
+    Where those are too few for the threads, it is a `span` of the length too, and first totals all that precedes it.
     """
 
     dtype: np.dtype

@@ -199,4 +199,5 @@ register(
     export=_export_suppression,
     gradient=NoGradient("its output is indices", zero=True),
     counts=(0, 1, 2, 3, 4),
+    searches=True,
 )

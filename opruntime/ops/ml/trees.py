@@ -109,6 +109,7 @@ register_ml(
     expand=_expand_ensemble,
     gradient=_STEPS,
     batch=batch_rows,
+    searches=True,
 )
 
 
@@ -180,6 +181,7 @@ register_ml(
     expand=_expand_regressor,
     gradient=_STEPS,
     batch=batch_rows,
+    searches=True,
 )
 
 
@@ -241,4 +243,5 @@ register_ml(
     expand=_expand_classifier,
     gradient=_STEPS,
     batch=batch_rows,
+    searches=True,
 )

@@ -132,7 +132,7 @@ def _is_worth_generating(stage: Stage, outputs: set[Value], assumptions: Assumpt
     """Views cost NumPy nothing either, unless one that moves or repeats its axes must be copied for the caller."""
     copies = any(node.output in outputs for node in stage.nodes)
     computing = [n for n in stage.nodes if rule_of(n).kind != "view" or (copies and _is_costly_view(n))]
-    if len(computing) > _FEW_NODES or any(node.subgraphs for node in computing):
+    if len(computing) > _FEW_NODES or any(node.subgraphs or node.op.searches for node in computing):
         return True
     tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
     sizes = [dims.product(value.dims) for value in tensors]
