@@ -70,7 +70,12 @@ def ceil_divide(a: int, b: int) -> int:
 
 def task_count(cycles: float, threads: int) -> int:
     """How many tasks to cut this much work into."""
-    return 1 if threads == 1 else max(1, min(threads * TASKS_PER_THREAD, int(cycles // TASK_CYCLES)))
+    if threads == 1 or cycles < 2 * TASK_CYCLES:
+        return 1
+    # Once a launch is shared all the threads wait for it, so much smaller tasks pay if they give each of them one.
+    return max(
+        min(threads * TASKS_PER_THREAD, int(cycles // TASK_CYCLES)), min(threads, int(4 * cycles // TASK_CYCLES))
+    )
 
 
 class UnitCut(Cut[S, P]):

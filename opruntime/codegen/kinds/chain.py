@@ -13,7 +13,7 @@ from opruntime.codegen.language import I64
 from opruntime.codegen.machine import CACHE_LINE, Machine
 from opruntime.codegen.schedules import BoundCut, Count, Cut, RowwiseSchedule, Schedule, ceil_divide, task_count
 
-_SMALLEST_BLOCK = 12
+_SMALLEST_BLOCK = 12  # rows, unless that would leave a thread idle
 
 
 class ChainCut(Cut[S, P]):
@@ -53,7 +53,8 @@ class ChainSchedule(Schedule):
         tiles = ceil_divide(self.rows, self.tile_rows)
         fitting = machine.level2_bytes // 4 // (max(sum(self.row_bytes), 1) * self.tile_rows)
         wanted = ceil_divide(task_count(self.flops / machine.vector_bytes, threads), self.groups)
-        block = max(min(fitting, ceil_divide(tiles, wanted)), ceil_divide(_SMALLEST_BLOCK, self.tile_rows))
+        smallest = min(ceil_divide(_SMALLEST_BLOCK, self.tile_rows), self.groups * tiles // threads)
+        block = max(min(fitting, ceil_divide(tiles, wanted)), smallest, 1)
         block = ceil_divide(tiles, ceil_divide(tiles, block)) * self.tile_rows
         members = [member.cut_rows(machine, self.groups, self.rows, block) for member in self.members]
         scratch, private, blocks = max(member.scratch for member in members), [], ceil_divide(self.rows, block)

@@ -20,6 +20,7 @@ from opruntime.codegen.schedules import (
     ceil_divide,
     own_units,
     share_evenly,
+    task_count,
 )
 from opruntime.kernels.geometry import Window
 
@@ -46,6 +47,9 @@ class StencilArguments(FusedArguments[S, P]):
 class StencilCut(UnitCut[S, P]):
     window_rows: S
     table_width: S
+    part: S
+    parts: S
+    """Of the channels, where an image has too few rows for the threads."""
 
 
 class Stencil(Kernel):
@@ -65,8 +69,8 @@ class Stencil(Kernel):
         lanes, counts = k.machine.lanes(self.dtype), args.counts[: self.rank]
         evaluator, table = Evaluator(k, self.fusion, lanes), k.scratch.of(I64)
         segments = (counts[-1] + _SEGMENT - 1) // _SEGMENT
-        units = own_units(k)
-        with k.walk(*units, [k.index(0), *counts[:-1], segments]) as (_, (*position, segment)):
+        cut = k.cut(StencilCut)
+        with k.walk(*own_units(k), [k.index(0), *counts[:-1], segments, cut.parts]) as (_, (*position, segment, part)):
             first, last = k.share(counts[-1], k.index(_SEGMENT), segment)
             self._list_pixels(k, table, position, first, last)
             results = evaluator.rows(position)
@@ -86,7 +90,7 @@ class Stencil(Kernel):
                         rows = evaluator.rows([pixel + j], results, self.rank)
                         evaluator.apply(rows, channel, mask, (totals + j * lanes).load(lanes))
 
-                k.vectors(0, args.channels, lanes, vector)
+                k.vectors(*k.share(args.channels, cut.part, part), lanes, vector)
 
     def _list_pixels(self, k: Task, table: Pointer, position: list[Expr], first: Expr, last: Expr) -> None:
         args, cut = k.arguments(StencilArguments), k.cut(StencilCut)
@@ -153,10 +157,15 @@ class StencilSchedule(Schedule):
     """Both are along a row."""
 
     def cut(self, machine: Machine, threads: int) -> BoundCut:
-        pixels, vectors = min(self.count, _SEGMENT), ceil_divide(self.channels, machine.lanes(self.kernel.dtype))
+        lanes = machine.lanes(self.kernel.dtype)
+        pixels, vectors = min(self.count, _SEGMENT), ceil_divide(self.channels, lanes)
         cycles = pixels * vectors * (self.window_rows * 3 + self.kernel.fusion.cycles)
         width = (pixels + PIXELS) * self.stride + self.span + machine.lanes(I64)
-        units = share_evenly(
-            threads, self.rows * ceil_divide(self.count, _SEGMENT), cycles, self.window_rows * width * 8
+        segments = self.rows * ceil_divide(self.count, _SEGMENT)
+        busy = min(threads, task_count(segments * cycles, threads))
+        part = vectors if segments >= 2 * busy - 1 else ceil_divide(vectors, ceil_divide(4 * busy, segments))
+        parts = ceil_divide(vectors, part)
+        units = share_evenly(threads, segments * parts, cycles / parts, self.window_rows * width * 8)
+        return StencilCut(
+            **vars(units), window_rows=self.window_rows, table_width=width, part=part * lanes, parts=parts
         )
-        return StencilCut(**vars(units), window_rows=self.window_rows, table_width=width)
