@@ -29,3 +29,9 @@ CACHES_IN_PLACE = True
 
 CONTROL_FLOW = True
 """An If, Loop or Scan with small subgraphs runs as generated code."""
+
+PACKED_ROWS = True
+"""A product whose left operand lies by columns copies each chunk of it into the tile's order."""
+
+SHORT_SUMS = True
+"""Without VNNI, a product with 8-bit weights of a reduced range adds a few steps up in 16 bits."""

@@ -10,6 +10,7 @@ import opruntime
 from opruntime.codegen import compiler, machine
 from opruntime.codegen.kinds import integer_tile
 from opruntime.codegen.machine import Machine
+from opruntime.lowering import optimisations
 from opruntime.lowering.rules import integer_products
 from tests.support import assert_close, make_graph, normal, run_graph
 
@@ -112,6 +113,23 @@ def test_weights_of_a_reduced_range_go_four_to_a_word(generated, monkeypatch, le
 
     steps_of(products, x)
     assert {call.args[3].products_per_element for call in pack.call_args_list} == {4 if high - low <= 128 else 2}
+
+
+def test_short_sums_are_exact_at_the_edge_of_their_range(generated, monkeypatch):
+    if not machine.current().is_x86:
+        pytest.skip("an x86 instruction")
+    monkeypatch.setattr(integer_tile, "dot_instruction", lambda _: "vpmaddwd")
+    monkeypatch.setattr(integer_products, "choose_integer_tile", integer_tile.choose_integer_tile.__wrapped__)
+    # Eight weights share a 16-bit sum. In the first runs their sizes add up to 255, then to 256, then to much more.
+    w = np.where(normal(107, 50) > 0, 32, -32).astype(I8)
+    w[:, 0], w[:, 1] = 32, -32
+    for first in (0, 2):
+        w[first:48:16] -= np.sign(w[first:48:16])
+    w[80:] *= 2
+    x = np.vstack([codes(U8, 9, 107), np.where(w.T[:8] > 0, 255, 0), np.where(w.T[:8] > 0, 0, 255)]).astype(U8)
+    for switch, kernel in ((True, "ShortSumProduct"), (False, "Product")):
+        monkeypatch.setattr(optimisations, "SHORT_SUMS", switch)
+        assert steps_of(lambda b, x: b.MatMulInteger(x, w, codes(U8)), x)[-1].kernel == kernel
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,8 @@ CASES = {
     "CHAINS": (lambda b, x: b.Tanh(x @ b.Transpose(x, perm=[0, 2, 1])) @ x, floats(3, 30, 40)),
     "RECOMPUTATION": (lambda b, x: b.Sin(b.Exp(b.Tanh(x @ W))), floats(9, 40)),
     "SETUP": (lambda b, x: x @ W, floats(9, 40)),
-    "WINOGRAD": (lambda b, x: b.Conv(x, FILTERS, pads=[1] * 4), floats(1, 32, 16, 16)),
+    "WINOGRAD": (lambda b, x: b.Conv(x, FILTERS, pads=[1] * 4), floats(1, 32, 32, 32)),
+    "PACKED_ROWS": (lambda b, x: b.Transpose(x) @ W, floats(40, 9)),
     "CONCAT_IN_PLACE": (lambda b, x: b.Concat(b.Concat(x @ W, b.Relu(x), axis=1), b.Tanh(x), axis=1), floats(9, 40)),
 }
 

@@ -49,20 +49,28 @@ class IntegerTile(Tile):
 
     def multiply_add(self, a: Expr, b: Expr, total: Expr) -> Expr:
         k, bits = a.k, self.lanes * 32
-        pairs = "x86.avx512.pmaddw.d.512" if bits == 512 else "x86.avx2.pmadd.wd"
         match self.instruction:
             case "vpdpbusd":
                 return k.intrinsic(f"x86.avx512.vpdpbusd.{bits}", total, total, a, b)
             case "sdot":
                 return k.intrinsic("aarch64.neon.sdot.v4i32.v16i8", total, total, a.reinterpret(I8), b.reinterpret(I8))
             case "vpmaddubsw":
-                name = "x86.avx512.pmaddubs.w.512" if bits == 512 else "x86.avx2.pmadd.ub.sw"
-                ones = k.constant(1, I16, 2 * self.lanes)
-                halves = k.intrinsic(name, ones, a.reinterpret(I8), b.reinterpret(I8))
-                return total + k.intrinsic(pairs, total, halves, ones)
+                return total + self.widened(self.pair_sums(a, b))
             case "vpmaddwd":
-                return total + k.intrinsic(pairs, total, a.reinterpret(I16), b.reinterpret(I16))
+                return total + self._pairs_of_16_bits(a.reinterpret(I16), b.reinterpret(I16))
         return total + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+
+    def pair_sums(self, a: Expr, b: Expr) -> Expr:
+        """The products of neighbouring bytes, added in 16 bits."""
+        name = "x86.avx512.pmaddubs.w.512" if self.lanes == 16 else "x86.avx2.pmadd.ub.sw"
+        return a.k.intrinsic(name, a.k.constant(0, I16, 2 * self.lanes), a.reinterpret(I8), b.reinterpret(I8))
+
+    def widened(self, halves: Expr) -> Expr:
+        return self._pairs_of_16_bits(halves, halves.k.constant(1, I16, halves.lanes))
+
+    def _pairs_of_16_bits(self, a: Expr, b: Expr) -> Expr:
+        name = "x86.avx512.pmaddw.d.512" if self.lanes == 16 else "x86.avx2.pmadd.wd"
+        return a.k.intrinsic(name, a.k.constant(0, I32, self.lanes), a, b)
 
 
 class WordsOfOnes(Recipe):

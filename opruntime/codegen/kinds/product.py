@@ -77,6 +77,8 @@ class ProductCut(Cut[S, P]):
     prefetch_tiles: S
     prefetch_step: S
     prefetch_results: S
+    rows_offset: S | None = None
+    """Where in scratch a `TransposedProduct` copies each chunk of a."""
 
 
 class Chunk(NamedTuple):
@@ -89,13 +91,16 @@ class Chunk(NamedTuple):
     start: Expr
     length: Expr
     is_last: Expr
-    first_row: Expr
+    rows: tuple[Expr, Expr]
     panels: tuple[Expr, Expr]
-    """The task's own."""
+    """Both are the task's own."""
 
 
 Multiplier: TypeAlias = Callable[[Expr, Pointer, Expr, Pointer], None]
 """(count of rows, their sums, the address of what those start from or 0, the table of the rows) -> one tile's work."""
+
+RowReader: TypeAlias = Callable[[Pointer], Sequence[Expr | Pointer | int]]
+"""The table of a tile's rows -> the parameters by which the tile reads a chunk of them."""
 
 
 class Product(Kernel):
@@ -112,6 +117,8 @@ class Product(Kernel):
     padded: bool = False
     border_rank: int = 0
     """If not 0, the spatial axes of an adjoint whose weights may not be finite: see borders.py."""
+    whole_panels: bool = False
+    """Whether the columns are known to fill the last panel."""
 
     def emit(self, k: Task) -> None:
         cut = k.cut(ProductCut)
@@ -133,7 +140,7 @@ class Product(Kernel):
         evaluator = Evaluator(k, self.epilogue, tile.lanes)
         results = evaluator.rows(batch_coordinates)
         table, all_sums = (k.scratch + cut.table_offset).of(I64), k.scratch.of(tile.dtype)
-        taps, depth, panels = cut.taps, args.depth, (first_panel, last_panel)
+        taps, depth, rows, panels = cut.taps, args.depth, (first_row, last_row), (first_panel, last_panel)
 
         with k.loop(0, taps, cut.tap_chunk) as tap:
             tap_count = k.at_most(taps - tap, cut.tap_chunk)
@@ -142,7 +149,7 @@ class Product(Kernel):
                 length = k.at_most(depth - start, cut.depth_chunk)
                 is_first = (tap | start).equals(0)
                 is_last = (tap + tap_count).equals(taps) & (start + length).equals(depth)
-                chunk = Chunk(batch_coordinates, panel, tap, tap_count, start, length, is_last, first_row, panels)
+                chunk = Chunk(batch_coordinates, panel, tap, tap_count, start, length, is_last, rows, panels)
                 multiply = self._multiplier(k, chunk)
                 with k.loop(first_row, last_row, tile.rows) as row:
                     count = k.at_most(last_row - row, tile.rows)
@@ -155,7 +162,8 @@ class Product(Kernel):
                             self._mend_border(k, sums, batch, row, count, panel * tile.width)
                         self._finish(k, evaluator, results, sums, row, count, panel * tile.width)
 
-    def _multiplier(self, k: Task, chunk: Chunk) -> Multiplier:
+    def _chunk_of_b(self, k: Task, chunk: Chunk) -> tuple[Pointer, Pointer]:
+        """Where it starts, and where the one that follows does."""
         args, cut, tile = k.arguments(ProductArguments), k.cut(ProductCut), self.tile
         panel, (first_panel, last_panel), panel_size = chunk.panel, chunk.panels, cut.taps * args.depth * tile.width
         b = args.b.of(tile.b_dtype) + k.dot(chunk.batch_coordinates, args.b_batch[: self.batch_rank])
@@ -164,11 +172,15 @@ class Product(Kernel):
         # the start of the next group.
         size = chunk.tap_count * chunk.length * tile.width
         after = k.select(chunk.is_last, 0, (first_panel - panel) * panel_size) + size
-        following = b + k.select(panel + 1 < last_panel, panel_size, after)
+        return b, b + k.select(panel + 1 < last_panel, panel_size, after)
+
+    def _multiplier(self, k: Task, chunk: Chunk) -> Multiplier:
+        args, cut, tile = k.arguments(ProductArguments), k.cut(ProductCut), self.tile
+        b, following = self._chunk_of_b(k, chunk)
         if tile.b_dtype == tile.dtype:
             return self._caller(k, chunk, args.tile, b, following)
         widens, floats = cut.floats_offset > 0, (k.scratch + cut.floats_offset).of(tile.dtype)
-        with k.when(widens), k.loop(0, size, tile.width) as row:
+        with k.when(widens), k.loop(0, chunk.tap_count * chunk.length * tile.width, tile.width) as row:
             for offset in range(0, tile.width, tile.lanes):
                 (floats + (row + offset)).store((b + (row + offset)).load(tile.lanes))
         return self._caller(
@@ -176,17 +188,25 @@ class Product(Kernel):
         )
 
     def _caller(self, k: Task, chunk: Chunk, tile: Expr, b: Pointer, following: Pointer) -> Multiplier:
-        """Each call of the tile prefetches its share of the chunk of b that follows."""
-        cut, a_step = k.cut(ProductCut), k.arguments(ProductArguments).a_step * self.tile.dtype.itemsize
+        rows_of, prefetches = self._row_reader(k, chunk), self._shares(k, chunk, following)
+        return lambda count, sums, initial, table: k.call(tile, count, sums, initial, *rows_of(table), b, *prefetches())
+
+    def _shares(self, k: Task, chunk: Chunk, following: Pointer) -> Callable[[], tuple[Expr, Expr]]:
+        """Each call of the tile prefetches its share of the chunk of b that follows: from an address, in steps."""
+        cut = k.cut(ProductCut)
         span = chunk.tap_count * chunk.length * cut.prefetch_step
-        ahead = k.variable(following.address + chunk.first_row // self.tile.rows % cut.prefetch_tiles * span)
+        ahead = k.variable(following.address + chunk.rows[0] // self.tile.rows % cut.prefetch_tiles * span)
 
-        def multiply(count: Expr, sums: Pointer, initial: Expr, table: Pointer) -> None:
-            a = table, cut.block, chunk.tap_count, chunk.start * a_step, a_step, chunk.length
-            k.call(tile, count, sums, initial, *a, b, ahead.value, cut.prefetch_step)
-            ahead.value += span
+        def next_share() -> tuple[Expr, Expr]:
+            start = ahead.value
+            ahead.value = start + span
+            return start, cut.prefetch_step
 
-        return multiply
+        return next_share
+
+    def _row_reader(self, k: Task, chunk: Chunk) -> RowReader:
+        block, step = k.cut(ProductCut).block, k.arguments(ProductArguments).a_step * self.tile.dtype.itemsize
+        return lambda table: (table, block, chunk.tap_count, chunk.start * step, step, chunk.length)
 
     def _list_rows(self, k: Task, table: Pointer, a: Pointer, first: Expr, last: Expr, low: Expr, high: Expr) -> None:
         """table[tap, row] = the address of that row's k axis, listed a vector at a time along the last row axis."""
@@ -238,14 +258,25 @@ class Product(Kernel):
         """Apply the epilogue to a tile's finished sums."""
         args = k.arguments(ProductArguments)
         lanes, width = self.tile.lanes, self.tile.width
-        columns = k.at_most(args.columns - column, width)
-        with k.loop(0, count) as row:
-            rows = self._result_rows(k, evaluator, start, first + row)
 
-            def apply(offset: Any, mask: Expr | None) -> None:
-                evaluator.apply(rows, column + offset, mask, (sums + (row * width + offset)).load(lanes))
+        def each_row(evaluator: Evaluator, along: Callable[[Callable[[Any, Expr | None], None]], None]) -> None:
+            with k.loop(0, count) as row:
+                rows, own = self._result_rows(k, evaluator, start, first + row), sums + row * width
+                along(lambda at, mask: evaluator.apply(rows, column + at, mask, (own + at).load(evaluator.lanes)))
 
-            k.vectors(0, columns, lanes, apply)
+        def by_vectors() -> None:
+            each_row(evaluator, lambda apply: k.vectors(0, k.at_most(args.columns - column, width), lanes, apply))
+
+        def at_once() -> None:
+            """As one long vector, whose parts' chains of dependent instructions overlap."""
+            each_row(Evaluator(k, self.epilogue, width), lambda apply: apply(0, None))
+
+        if k.machine.has_avx512 or width == lanes:  # AVX-512's exponential takes a single vector
+            by_vectors()
+        elif self.whole_panels:
+            at_once()
+        else:
+            k.either(column + width <= args.columns, at_once, by_vectors)
 
 
 class ProductSchedule(RowwiseSchedule):

@@ -1,18 +1,32 @@
 """What every rule that uses the matrix tile needs: packing the right operand, and launching the product."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opruntime.codegen.kinds.borders import BorderArguments
+from opruntime.codegen.kinds.integer_tile import IntegerTile
 from opruntime.codegen.kinds.narrow_tile import narrow_tile
 from opruntime.codegen.kinds.product import Product, ProductArguments, ProductSchedule
+from opruntime.codegen.kinds.short_sums import (
+    RUN,
+    ShortSumArguments,
+    ShortSumProduct,
+    ShortSumSchedule,
+    ShortSumTile,
+    Starts,
+    StartsArguments,
+)
 from opruntime.codegen.kinds.tile import HalfTile, Tile, choose_tile
 from opruntime.codegen.kinds.transpose import Contiguous, Pack, PackArguments
+from opruntime.codegen.kinds.transposed_product import TransposedProduct, TransposedProductSchedule
 from opruntime.codegen.schedules import Evenly, parts_of
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
+from opruntime.lowering import optimisations
 from opruntime.lowering.context import Lowering, per_region
 from opruntime.lowering.drafts import FusedDraft
 from opruntime.lowering.expressions import Expression, write_fusion
@@ -28,6 +42,8 @@ class Packed:
     view: View
     tile: Tile
     batch_rank: int
+    starts: View | None = None
+    """Those of short sums, if the product is to use them."""
 
 
 def pack_for_rows(r: Lowering, b: View, batch_rank: int) -> Packed:
@@ -103,6 +119,16 @@ def _pack_launch(r: Lowering, source: View, target: View, panel_axis: int, colum
     return Launch(kernel, arguments, Evenly(units=dims.product(shape[:-1]), cycles_each=shape[-1] * (width // 4)))
 
 
+@per_region
+def with_short_sums(r: Lowering, b: Packed) -> Packed:
+    """For one matrix of 8-bit weights of a reduced range, and a left operand that is contiguous along its depth."""
+    panels, depth, width = b.view.dims
+    starts = r.allocate(b.view.dtype, [panels, 1 + depth // RUN, width])
+    arguments = StartsArguments(b=b.view, starts=starts, runs=depth // RUN)
+    r.launch(Launch(Starts(b.tile.width), arguments, Evenly(units=panels, cycles_each=depth * width)), [starts])
+    return dataclasses.replace(b, starts=starts)
+
+
 def multiply(
     r: Lowering,
     a: View,
@@ -123,7 +149,7 @@ def multiply(
     r.require_same(a.dims[target.rank - 1 :], b.view.dims[b.batch_rank + 1 : -1])
     r.require_same(a.dims[: target.rank - 1], target.dims[:-1])
     zeros = r.filled(padding, a.dtype, a.dims[-1]) if windows else None
-    inputs = [a, b.view, *parts_of((zeros, border), View)]
+    inputs = [a, b.view, *parts_of((zeros, border, b.starts), View)]
     product = _OpenProduct(a, b, target, windows, zeros, rows_outermost, border)
     r.produce(product.launch, inputs, target, expression or Expression("source", target.dtype))
 
@@ -161,11 +187,14 @@ class _OpenProduct:
         results = self._walk(row_axes, operands)
         epilogue, bound = write_fusion(draft.stores, [*batch.axes, *results.axes, column_axis])
         ranks = len(batch.axes), len(rows.axes), len(taps.axes), len(results.axes)
-        kernel = Product(tile, epilogue, *ranks, is_padded, len(self.border.windows) if self.border else 0).shared()
+        depth, columns = a.dims[-1], self.target.dims[-1]
+        border_rank = len(self.border.windows) if self.border else 0
+        whole_panels = isinstance(columns, int) and columns % tile.width == 0
+        kind, scheduled, make_arguments = self._variant(rows)
+        kernel = kind(tile, epilogue, *ranks, is_padded, border_rank, whole_panels).shared()
 
         batch_count, row_count, tap_count = (dims.product(walk.shape) for walk in (batch, rows, taps))
-        depth, columns = a.dims[-1], self.target.dims[-1]
-        arguments = ProductArguments(
+        arguments = make_arguments(
             fusion=bound,
             tile=tile,
             wide_tile=tile.wide if isinstance(tile, HalfTile) else None,
@@ -191,11 +220,11 @@ class _OpenProduct:
             by_rows = Rows(1, row_count, aligned, tile.rows, b.buffer.nbytes)
         else:
             # A window reads beyond its own rows of `a`.
-            whole = [b, *parts_of(self.border, View)]
+            whole = [b, *parts_of((self.border, self.b.starts), View)]
             aligned = aligned_buffers(operands, [a, *whole]) if is_padded else aligned_buffers([a, *operands], whole)
             matrix_bytes = tap_count * depth * columns * b.dtype.itemsize
             by_rows = Rows(batch_count, row_count, aligned, tile.rows, matrix_bytes)
-        schedule = ProductSchedule(
+        schedule = scheduled(
             tile=tile,
             epilogue_cycles=epilogue.cycles,
             batch=batch_count,
@@ -207,6 +236,14 @@ class _OpenProduct:
         )
         flops = 2 * self.target.size * tap_count * depth * tile.products_per_element
         return Launch(kernel, arguments, schedule, flops=flops, rows=by_rows)
+
+    def _variant(self, rows: _Walk) -> tuple[type[Product], type[ProductSchedule], Callable[..., ProductArguments]]:
+        if self.b.starts is not None and isinstance(self.b.tile, IntegerTile):
+            own = {"starts": self.b.starts, "short_tile": ShortSumTile(self.b.tile)}
+            return ShortSumProduct, ShortSumSchedule, functools.partial(ShortSumArguments, **own)
+        if optimisations.PACKED_ROWS and self.a.strides[-1] not in (0, 1) and rows.strides(self.a)[-1] == 1:
+            return TransposedProduct, TransposedProductSchedule, ProductArguments
+        return Product, ProductSchedule, ProductArguments
 
     def _walk(self, axes: range, views: Sequence[View], merge: bool = True) -> _Walk:
         """Neighbouring axes merge into one loop where all the views allow it."""

@@ -220,7 +220,7 @@ def _cells(r: Lowering, count: Dim, patches: Dim, channels: Dim) -> View:
 def _transform(kernel: Kernel, arguments: PatchArguments[Any, View]) -> Launch:
     count, patches, channels = arguments.cells.dims
     rows = Rows(1, patches, frozenset({arguments.cells.buffer}))
-    return Launch(kernel.shared(), arguments, Evenly(units=patches, cycles_each=count * channels // 2), rows=rows)
+    return Launch(kernel.shared(), arguments, Evenly(units=patches, cycles_each=count * channels), rows=rows)
 
 
 def _transform_weights(r: Lowering, form: Form, w: View) -> Packed:

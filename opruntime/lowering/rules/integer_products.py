@@ -10,14 +10,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opruntime.codegen.kinds.integer_tile import I8, IntegerTile, choose_integer_tile
+from opruntime.codegen.kinds.short_sums import RUN
 from opruntime.codegen.language import F32, I32, U8
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.dims import Dim
 from opruntime.kernels.geometry import Window
+from opruntime.lowering import optimisations
 from opruntime.lowering.context import Lowering, per_region
 from opruntime.lowering.expressions import Expression, Pending, apply, load, scalar
 from opruntime.lowering.launchers import words
-from opruntime.lowering.launchers.products import Packed, multiply, pack
+from opruntime.lowering.launchers.products import Packed, multiply, pack, with_short_sums
 from opruntime.lowering.launchers.stencils import in_order
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.requirements import MISFIT
@@ -124,7 +126,11 @@ def _matmul_integer(r: Lowering, node: Node) -> View:
     a, b, batch_rank = as_matrices(r, a, words.right_words(r, right, depth_axis, tile.operand_dtypes[1], shift))
 
     def product(b: View, tile: IntegerTile, target: View, expression: Expression) -> None:
-        multiply(r, a, pack(r, b, batch_rank, tile), target, expression=expression)
+        packed = pack(r, b, batch_rank, tile)
+        is_long = tile.vectors > 1 and dims.at_least(a.dims[-1], 2 * RUN)
+        if optimisations.SHORT_SUMS and tile.needs_reduced_range and is_long and not batch_rank and a.is_unit(-1):
+            packed = with_short_sums(r, packed)
+        multiply(r, a, packed, target, expression=expression)
 
     target = r.allocate(I32, (*a.dims[:-1], b.dims[-1]))
     _centred_product(r, product, b, tile, batch_rank, left.dims[-1:], (a_zero, b_zero), target)
