@@ -218,3 +218,9 @@ def test_loops_and_recurrences_compile_elsewhere(monkeypatch, processor):
     for name in ("Repeat", "Branch", "Move", "Recurrence", "ReverseRecurrence"):
         assembly = compiler.compile_object(kinds[name].source("routine"), processor, assembly=True)
         assert "\tret" in assembly and "memcpy" not in assembly and "memmove" not in assembly
+
+
+def test_a_long_recurrent_layer_of_tiny_tensors_is_worth_generating(monkeypatch):
+    monkeypatch.undo()
+    graph, feeds = make_graph(lambda b, x: b.RNN(x, W[None], W[None], hidden_size=9)[0], normal(200, 1, 9))
+    assert "ReverseRecurrence" in str(opruntime.Session(opruntime.grad(graph, of="y0", wrt="x0")).explain(feeds))
