@@ -125,6 +125,10 @@ class Operator:
     """(node) -> the operations of a node that takes many for each cell, a multiply-add being two. "parts" counts
     its expansion."""
 
+    turns: Callable[..., Any] | None = None
+    """(node) -> the most steps that it takes one after another, or None if only the data tells. Many of them are worth
+    generating code for, however small the tensors are."""
+
     simplify: Callable[..., Any] | None = None
     """(builder, node, *inputs) -> what replaces the node in a plan, or None: its outputs, or the subgraph that gives
     them from the node's captures. The inputs are simplified already, and the replacement is taken as it is."""

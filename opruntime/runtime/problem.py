@@ -117,10 +117,9 @@ def _runs_once(nodes: Sequence[Node]) -> bool:
 def _repeats(node: Node) -> bool:
     if node.op.searches:
         return True
-    if node.op.kind == "loop" and all(value.has_rank for value in (*node.operands, *node.outputs)):
-        from opruntime.ops.control.turns import turns_of
-
-        if not isinstance(most := turns_of(node).most, int) or most > _FEW_TURNS:
+    if node.op.turns is not None and all(value.has_rank for value in (*node.operands, *node.outputs)):
+        most = node.op.turns(node)
+        if not isinstance(most, int) or most > _FEW_TURNS:
             return True
     return any(_repeats(inner) for graph in node.subgraphs.values() for inner in graph.nodes)
 

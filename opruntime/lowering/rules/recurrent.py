@@ -17,7 +17,7 @@ from opruntime.lowering.launchers.products import multiply, pack
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.views import View
 from opruntime.ops.recurrent.expansion import is_unrolled
-from opruntime.ops.recurrent.gradient import split_inputs
+from opruntime.ops.recurrent.gradient import split_inputs, steps_of
 from opruntime.ops.recurrent.layer import LAYERS, Inputs, Layer, direction_flags
 
 
@@ -78,7 +78,7 @@ def why_not(node: Node) -> str | None:
 
 
 def is_short(node: Node) -> bool:
-    return is_unrolled(node.operands[0].dims[node.attrs["layout"]])
+    return is_unrolled(steps_of(node))
 
 
 def _expands(node: Node) -> bool:

@@ -15,6 +15,7 @@ from opruntime.ops.control.branch import check_single
 from opruntime.ops.control.loop_gradient import loop_gradient
 from opruntime.ops.control.merging import seen_from_outside
 from opruntime.ops.control.stacking import Rows, Stack
+from opruntime.ops.control.turns import turns_of
 
 _FIRST_CAPACITY = 16  # rows; the trip count is no guide, since exporters write a huge one for `while`
 
@@ -106,5 +107,6 @@ register(
     kernel=_kernel,
     gradient=loop_gradient,
     kind="loop",
+    turns=lambda node: turns_of(node).most,
     batch=batch_loop,
 )

@@ -16,6 +16,7 @@ from opruntime.ops.control.merging import seen_from_outside
 from opruntime.ops.control.scan_gradient import scan_gradient
 from opruntime.ops.control.scan_layout import read_walks, row_type, split_inputs
 from opruntime.ops.control.stacking import Rows, Stack
+from opruntime.ops.control.turns import turns_of
 
 
 def _common_length(lengths: Sequence[Dim]) -> Dim:
@@ -76,5 +77,6 @@ register(
     export=_export,
     gradient=scan_gradient,
     kind="loop",
+    turns=lambda node: turns_of(node).most,
     batch=batch_scan,
 )

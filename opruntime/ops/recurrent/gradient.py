@@ -21,7 +21,7 @@ _SEEDS = ("dY", "dY_h", "dY_c")
 def layer_gradient(
     layer: Layer, b: Builder, node: Node, dys: Sequence[Value | None], wanted: Sequence[bool], sweep: Sweep
 ) -> list[Value | None]:
-    if not all(x.has_rank for x in node.operands) or is_unrolled(node.operands[0].dims[node.attrs["layout"]]):
+    if not all(x.has_rank for x in node.operands) or is_unrolled(steps_of(node)):
         return sweep.through_stand_in(b, lambda *xs: expand(layer, b, *xs, **node.attrs), node.inputs, dys, wanted)
     positions = [position for position, want in enumerate(wanted) if want]
     adjoint = own_operator(b, "RecurrentGradient")
@@ -45,6 +45,10 @@ def _expand(b: Builder, *values: Value | None, layer: str, wanted: Sequence[int]
     inputs = [b.Identity(x) if position in wanted else x for position, x in enumerate(given)]
     seeded = [(y, dy) for y, dy in zip(expand(LAYERS[layer], b, *inputs, **attributes), seeds) if dy is not None]
     return tuple(Builder.grad(b, [y for y, _ in seeded], [inputs[at] for at in wanted], [dy for _, dy in seeded]))
+
+
+def steps_of(node: Node) -> Dim:
+    return node.operands[0].dims[node.attrs["layout"]]
 
 
 def layer_flops(node: Node) -> Dim:
@@ -80,4 +84,5 @@ register(
     infer=_infer,
     expand=_expand,
     flops=lambda node: 2 * layer_flops(node),
+    turns=steps_of,
 )

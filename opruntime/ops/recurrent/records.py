@@ -13,7 +13,7 @@ from opruntime.kernels.precision import widened
 from opruntime.ops.batching import Batch
 from opruntime.ops.common import size_of
 from opruntime.ops.recurrent.expansion import batch_first, expand, steps_first
-from opruntime.ops.recurrent.gradient import layer_flops, layer_gradient
+from opruntime.ops.recurrent.gradient import layer_flops, layer_gradient, steps_of
 from opruntime.ops.recurrent.layer import LAYERS, RANKS, Inputs, Layer
 
 
@@ -81,4 +81,5 @@ for _layer in LAYERS.values():
         batch=_batch,
         gradient=functools.partial(layer_gradient, _layer),
         flops=layer_flops,
+        turns=steps_of,
     )
