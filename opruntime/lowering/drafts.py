@@ -91,8 +91,8 @@ class FusedDraft(Draft):
 
     def launch(self) -> Launch:
         launch = super().launch()
-        # Without a reduction each position is read, and then written, once.
-        if not self.reduced:
+        # Unless a reduction's result is used here, each position is read, and then written, once.
+        if not self.reduced or not any(x.op in REDUCTIONS for part in self._parts for x in part.arguments):
             readers = collections.Counter([view.buffer for view in launch.reads])
             launch.overwritable = [
                 (read, written)
@@ -100,6 +100,7 @@ class FusedDraft(Draft):
                 if readers[read.buffer] == 1
                 for written in self.stores
                 if (read.offset, read.strides) == (written.offset, written.strides)
+                and (not self.reduced or (not read.is_broadcast and read in self.stores[written].loads))
             ]
         return launch
 

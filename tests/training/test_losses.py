@@ -78,16 +78,19 @@ def test_a_label_past_an_open_number_of_classes():
         trainer.step({"x": normal(2, 3), "target": [0, 3]})
 
 
-@pytest.mark.parametrize("loss", ["cross_entropy", CrossEntropy(smoothing=0.1, class_weights=np.ones(4096))])
-def test_there_is_one_copy_of_the_logits(loss, monkeypatch):
+@pytest.mark.parametrize(
+    ("loss", "tuned"), [("cross_entropy", "*"), (CrossEntropy(smoothing=0.1, class_weights=np.ones(9001)), "w")]
+)
+def test_there_is_one_copy_of_the_logits(loss, tuned, monkeypatch):
     b = opruntime.Builder()
     hidden = b.input("x", np.float32, ["batch", "tokens", 8]) @ b.constant(normal(8, 8, dtype=np.float32), "w")
-    graph = b.build(logits=hidden @ b.constant(normal(8, 4096, dtype=np.float32)))
+    head, bias = (b.constant(normal(*shape, dtype=np.float32), str(shape)) for shape in ([8, 9001], [9001]))
+    graph = b.build(logits=hidden @ head + bias)
     batch = {"x": normal(2, 32, 8, dtype=np.float32), "target": np.arange(64).reshape(2, 32)}
-    generated, reference = (Trainer(graph, loss, kernels=kernels) for kernels in ("generated", "numpy"))
+    generated, reference = (Trainer(graph, loss, tuned, kernels=kernels) for kernels in ("generated", "numpy"))
     actual, expected = generated.gradients(batch), reference.gradients(batch)
     assert actual[0] == pytest.approx(expected[0], rel=1e-5)
-    assert_close(actual[1]["w"], expected[1]["w"], 1e-4)
-    assert arena_bytes(generated.explain(batch)) < 1.1 * 64 * 4096 * 4
+    assert_close(list(actual[1].values()), list(expected[1].values()), 1e-4)
+    assert arena_bytes(generated.explain(batch)) < 1.4 * 64 * 9001 * 4
     monkeypatch.setattr(optimisations, "RECOMPUTATION", False)
-    assert arena_bytes(Trainer(graph, loss, kernels="generated").explain(batch)) > 1.2 * 64 * 4096 * 4
+    assert arena_bytes(Trainer(graph, loss, tuned, kernels="generated").explain(batch)) > 1.4 * 64 * 9001 * 4

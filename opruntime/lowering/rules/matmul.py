@@ -7,6 +7,9 @@ from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import reshape
 from opruntime.lowering.views import View
 
+_WIDE, _SLICES = 8192, 16
+_PANELS = 192  # columns; a multiple of every tile's width
+
 
 def as_matrices(r: Lowering, a: View, b: View) -> tuple[View, View, int]:
     """MatMul's operands as (batch..., rows..., depth) and (batch..., depth, columns), and how many axes are batch."""
@@ -20,9 +23,21 @@ def as_matrices(r: Lowering, a: View, b: View) -> tuple[View, View, int]:
     return a, b.permute([*range(batch_rank), b.rank - 2, b.rank - 1]), batch_rank
 
 
+def _column_slices(b: View, target: View) -> list[tuple[View, View]]:
+    """A very wide operand, such as the gradient of logits, is packed a slice at a time, so that it is not held twice."""
+    columns = b.dims[-1]
+    if b.buffer.is_constant or not isinstance(columns, int) or columns < _WIDE:
+        return [(b, target)]
+    width = -(-columns // (_SLICES * _PANELS)) * _PANELS
+    spans = [(start, min(width, columns - start)) for start in range(0, columns, width)]
+    return [(b.slice(b.rank - 1, *span), target.slice(target.rank - 1, *span)) for span in spans]
+
+
 @lowers("MatMul")
 def _matmul(r: Lowering, node: Node) -> View:
     a, b, batch_rank = as_matrices(r, *map(r.view, node.operands))
     target = r.allocate(a.dtype, (*a.dims[:-1], b.dims[-1]))
-    multiply(r, a, (pack_for_rows if a.strides[-1] == 1 else pack_as_stored)(r, b, batch_rank), target)
+    packed = pack_for_rows if a.strides[-1] == 1 else pack_as_stored
+    for part, place in _column_slices(b, target) if node.is_gradient else [(b, target)]:
+        multiply(r, a, packed(r, part, batch_rank), place)
     return reshape(r, target, node.output.dims)
