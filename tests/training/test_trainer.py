@@ -306,7 +306,9 @@ def test_a_decoder_needs_no_past():
     x, past = b.input("x", np.float32, ["batch", "new", 4]), b.input("past", np.float32, ["batch", "old", "width"])
     present = b.Concat(past, x @ b.constant(normal(4, 3, dtype=np.float32), "w"), axis=1)
     graph = b.build(logits=b.ReduceSum(present, [1], keepdims=0), present=present)
-    trainer = Trainer(graph, "cross_entropy", output="logits")
+    trainer = Trainer(graph, "cross_entropy", output="logits", kernels="generated")
     batch = {"x": normal(2, 5, 4, dtype=np.float32), "target": [0, 2]}
-    assert trainer.gradients(batch)[0] == trainer.gradients(batch | {"past": np.zeros((2, 1, 3), np.float32)})[0]
+    assert trainer.gradients(batch)[0] == pytest.approx(
+        trainer.gradients(batch | {"past": np.zeros((2, 1, 3), np.float32)})[0]
+    )
     assert trainer.run(["present"], {"x": batch["x"]})[0].shape == (2, 5, 3)

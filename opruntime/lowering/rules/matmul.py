@@ -24,7 +24,7 @@ def as_matrices(r: Lowering, a: View, b: View) -> tuple[View, View, int]:
 
 
 def _column_slices(b: View, target: View) -> list[tuple[View, View]]:
-    """A very wide operand, such as the gradient of logits, is packed a slice at a time, so that it is not held twice."""
+    """A very wide operand, such as the gradient of logits, is packed in slices, so that it is not held twice."""
     columns = b.dims[-1]
     if b.buffer.is_constant or not isinstance(columns, int) or columns < _WIDE:
         return [(b, target)]

@@ -181,6 +181,16 @@ def _split_gradient(b: Builder, node: Node, dys: Sequence[Value | None]) -> Valu
     return b.Concat(*(dy or zeros_like(b, y) for dy, y in zip(dys, node.outputs)), axis=node.attrs["axis"])
 
 
+def _whole_part(b: Builder, node: Node, x: Value, split: Value | None = None) -> tuple[Value, ...] | None:
+    """One part is the whole where the others are empty, as in the gradient of a Concat to an empty cache."""
+    if split is None or split.items is None or not x.has_rank or len(split.items) != len(node.outputs):
+        return None
+    axis = node.attrs["axis"]
+    if [size for size in split.items if size != 0] != [x.dims[shapes.axis_index(axis, x.rank)]]:
+        return None
+    return tuple(b.Slice(x, [0], [0], [axis]) if size == 0 else x for size in split.items)
+
+
 register(
     "Split",
     infer=_infer_split,
@@ -188,6 +198,7 @@ register(
     kernel=_split,
     export=_export_split,
     gradient=_split_gradient,
+    simplify=_whole_part,
     kind="move",
     axes=along_an_axis,
 )
