@@ -222,6 +222,9 @@ class _Weights(dict[str, np.ndarray]):
     def values(self) -> Any:
         return ValuesView(self)
 
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
     get = Mapping.get  # type: ignore[assignment]
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
