@@ -83,10 +83,10 @@ def _compress(x: np.ndarray, condition: np.ndarray, *, axis: int | None) -> np.n
     return indexing.gather(source, np.flatnonzero(condition), shapes.axis_index(axis or 0, source.ndim))
 
 
-def _expand_compress(b: Builder, x: Value, condition: Value, *, axis: int | None) -> Value:
+def _expand_compress(b: Builder, x: Value, condition: Value, *, axis: int | None) -> Value | None:
     """The gather can then join the generated code that follows, which repays a list of positions if slices are wide."""
     if axis is None or dims.below(dims.product(x.dims[axis:][1:]), _WIDE_SLICE):
-        raise Error("its slices are narrow")
+        return None
     return b.Gather(x, b.Squeeze(b.NonZero(condition), [0]), axis=axis)
 
 
