@@ -43,7 +43,7 @@ def load_all(routines: Iterable[Routine], machine: Machine) -> list[Compiled]:
 
 
 def is_compiled(routine: Routine, machine: Machine) -> bool:
-    return (routine, machine) in _loaded or cache.read(*by_name([routine], machine)) is not None
+    return (routine, machine) in _loaded or any(map(cache.read, by_name([routine], machine)))
 
 
 def by_name(routines: Iterable[Routine], machine: Machine) -> dict[str, Routine]:

@@ -123,7 +123,7 @@ def parts_of(value: Any, kind: type[T]) -> list[T]:
     found, waiting = [], [value]
     while waiting:
         item = waiting.pop()
-        if (role := _role(type(item), kind)) is _WANTED:
+        if (role := _role(type(item), kind)) is _WANTED:  # type: ignore[arg-type]
             found.append(item)
         elif role is _SEQUENCE:
             waiting += item

@@ -20,8 +20,8 @@ class _Fields:
 
 @functools.cache
 def _fields(kind: Any) -> dict[str, Any]:
-    twin = type(kind.__name__, (), {"__annotations__": kind._names, "__doc__": kind.__name__, **kind._defaults})
-    return dataclasses.dataclass(twin, init=False, repr=False, eq=False).__dataclass_fields__  # type: ignore[call-overload]
+    twin: Any = type(kind.__name__, (), {"__annotations__": kind._names, "__doc__": kind.__name__, **kind._defaults})
+    return dataclasses.dataclass(twin, init=False, repr=False, eq=False).__dataclass_fields__  # type: ignore[attr-defined]
 
 
 @dataclass_transform(frozen_default=True)

@@ -23,7 +23,7 @@ def _reduce_graph(graph: Graph) -> tuple[Any, ...]:
     return _graph, _tables(graph)
 
 
-FOR_THIS_VERSION = {Graph: lambda graph: (_graph, (*_tables(graph), True))}
+FOR_THIS_VERSION: Mapping[type, Any] = {Graph: lambda graph: (_graph, (*_tables(graph), True))}
 """Reducers for a pickle that no other version will read. Reading it then needs no schema, and so no onnx."""
 
 

@@ -1,7 +1,6 @@
 """Output buffers. Large ones are recycled, since page faults on fresh memory can cost more than the kernel."""
 
 import collections
-import contextlib
 import functools
 import math
 import mmap
@@ -100,10 +99,12 @@ def _lease(shape: Sequence[int], dtype: Any, capacity: int) -> np.ndarray:
 
 
 def _take_back() -> None:
-    with contextlib.suppress(IndexError):  # another thread was quicker
-        while _dropped:
+    while _dropped:
+        try:
             _, block, idle = _leased.pop(id(_dropped.popleft()))
-            idle.append(block)
+        except IndexError:  # another thread was quicker
+            return
+        idle.append(block)
 
 
 def _trim(allowance: int) -> None:

@@ -27,12 +27,19 @@ class Intake:
         self._numbers = [numbers.setdefault(type_, len(numbers)) for type_ in types]
         self._glances = list(map(_glance, numbers))
 
-    def __call__(self, feeds: Mapping[str, Any]) -> list[Any]:
-        given = list(map(feeds.get, self._names))
-        try:  # a decoder's dozens of caches are all alike, and a loop in Python would show
-            for number, (kind, dtype, shape) in set(zip(self._numbers, map(_look, given))):
+    def arrays(self, feeds: Mapping[str, Any]) -> list[Any]:
+        given = [*map(feeds.get, self._names)]
+        try:
+            looks: Any = zip(self._numbers, map(_look, given))
+            # A decoder's dozens of caches are all alike, and a loop in Python would show.
+            for number, (kind, dtype, shape) in set(looks) if len(given) > _FEW else looks:
                 wanted, rank, fixed_axes, fixed = self._glances[number]
-                if kind is not np.ndarray or len(shape) != rank or dtype != wanted or fixed_axes(shape) != fixed:
+                if (
+                    kind is not np.ndarray
+                    or len(shape) != rank
+                    or (dtype is not wanted and dtype != wanted)
+                    or fixed_axes(shape) != fixed
+                ):
                     break
             else:
                 return given
@@ -41,6 +48,7 @@ class Intake:
         return list(map(convert, self._names, given, self._types))
 
 
+_FEW = 8
 _look = operator.attrgetter("__class__", "dtype", "shape")
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -40,7 +39,7 @@ TINY = 8192
 _MOST_PLANS = 8  # for one variant
 _MOST_VARIANTS = 32
 _MOST_EXPANSIONS = 16
-_ORDINARY, _size = Variant(), operator.attrgetter("size")
+_ORDINARY = Variant()
 _TOO_MANY = "the feeds so far have related their sizes in too many different ways"
 
 
@@ -52,7 +51,7 @@ class Settings(NamedTuple):
 class Program:
     def __init__(self, model: Model, problem: Problem, settings: Settings, title: str = "") -> None:
         self.problem, self._model, self._settings, self._title = problem, model, settings, title
-        self.intake = Intake(problem.inputs, problem.types)
+        self.intake = Intake(problem.inputs, problem.types).arrays
         self._reference: Executable | None = None
         self._optimised: dict[Variant, list[Executable | str]] = {}
         """The plans in the order to try them. Text stands for an attempt that failed, and says why."""
@@ -127,9 +126,11 @@ class Program:
             reason = result
         else:
             reason = self._tiny
+        reference = self._reference or self._reference_plan()
         if self._settings.kernels == "generated":
-            self._reference_plan().run(inputs, {}, watch, False)  # what is wrong with the feeds comes first
-        return self._execute(self._fall_back(reason), inputs, watch, for_caller, reason)
+            reference.run(inputs, {}, watch, False)  # what is wrong with the feeds comes first
+            self._fall_back(reason)
+        return self._execute(reference, inputs, watch, for_caller, reason)
 
     @functools.cached_property
     def _tiny(self) -> str:
@@ -146,13 +147,20 @@ class Program:
 
     def _run_optimised(self, inputs: Sequence[Any], watch: Watch | None, for_caller: bool) -> list[Any] | str:
         """The outputs, or why no optimised plan can give them."""
-        variant = self._variant(inputs)
-        if variant not in self._optimised and len(self._optimised) >= _MOST_VARIANTS:
-            return _TOO_MANY
-        plans = self._optimised.get(variant) or self._plans(variant)
-        if isinstance(plans[0], str):
-            return plans[0]
-        for tried in range(_MOST_PLANS):
+        variant = self._variant(inputs) if self._open or self.problem.switches else _ORDINARY
+        if (plans := self._optimised.get(variant)) is None:
+            if len(self._optimised) >= _MOST_VARIANTS:
+                return _TOO_MANY
+            plans = self._plans(variant)
+        if isinstance(first := plans[0], str):
+            return first
+        try:
+            return self._execute(first, inputs, watch, for_caller) if watch else first.run(inputs, {}, None, for_caller)
+        except BeyondKernelError as failure:
+            return str(failure)
+        except PlanDoesNotApplyError:
+            pass
+        for tried in range(1, _MOST_PLANS):
             if is_new := tried == len(plans):
                 self._add_plan(variant, plans, inputs, watch)
             plan = plans[tried]
@@ -168,10 +176,12 @@ class Program:
         return _TOO_MANY
 
     def _variant(self, inputs: Sequence[Any]) -> Variant:
-        is_full = all(map(_size, map(inputs.__getitem__, self._open)))
-        if is_full and not (self._open_ranks or self.problem.switches):
+        empty = []
+        for at in self._open:
+            if not inputs[at].size:
+                empty.append(at)
+        if not (empty or self._open_ranks or self.problem.switches):
             return _ORDINARY
-        empty = [] if is_full else self._open
         return Variant(
             tuple([(position, inputs[position].ndim) for position in self._open_ranks]),
             tuple([(position, inputs[position].item()) for position in self.problem.switches]),

@@ -190,11 +190,13 @@ class Session:
     def _run_program(self, program: Program, arrays: Sequence[Any], watch: Watch | None) -> list[Any]:
         if program.problem.shared_sizes:
             check_shared_sizes(program.problem.inputs, arrays, program.problem.shared_sizes)
-        threads, watching = pool.threads.set(self._threads), context.watch.set(watch)
+        threads = pool.threads.set(self._threads)
+        watching = None if watch is context.watch.get() else context.watch.set(watch)
         try:
-            return program.run(arrays, for_caller=True)
+            return program.run(arrays, True)
         finally:
-            context.watch.reset(watching)
+            if watching is not None:
+                context.watch.reset(watching)
             pool.threads.reset(threads)
 
     def _program(

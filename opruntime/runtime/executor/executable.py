@@ -93,11 +93,7 @@ class Executable:
     def run(self, inputs: Sequence[Any], sizes: Sizes, watch: Watch | None, for_caller: bool) -> list[Any]:
         """`sizes` receives the run's. Outputs `for_caller` share memory with nothing; others may be views."""
         try:
-            if self.kernels:
-                with np.errstate(all="ignore"):
-                    outputs = self._run(inputs, sizes, watch)
-            else:
-                outputs = self._run(inputs, sizes, watch)
+            outputs = (_run_quietly if self.kernels else Executable._run)(self, inputs, sizes, watch)
         except PlanDoesNotApplyError:
             if self._has_caches:  # the next plan starts from the same state
                 cache_steps.journal.get().roll_back()
@@ -115,7 +111,10 @@ class Executable:
             step(values, sizes, watch)
             for register in dropped:
                 values[register] = None
-        return list(map(values.__getitem__, self.plan.outputs))
+        return [values[register] for register in self.plan.outputs]
+
+
+_run_quietly = np.errstate(all="ignore")(Executable._run)  # quicker than a `with` block
 
 
 def _provided(provisos: Sequence[Guard], step: LinkedStep, otherwise: Sequence[LinkedStep]) -> LinkedStep:

@@ -6,6 +6,7 @@ import collections
 import ctypes
 import functools
 import itertools
+import operator
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -89,16 +90,19 @@ class LinkedNativeStep:
         self._table = Table(step.launches, native.target, constants, step.arena, step.tables)
         binder = _Binder(step, self._table)
         most = min(MOST_REMEMBERED, max(8, _MOST_TABLE_BYTES // self._table.starts[-1]))
-        self._sized = PerSizes(binder.symbols, binder, most)
+        self._sized = PerSizes(binder.symbols, binder, most).get
 
     def __call__(self, values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
         bound, allocators, slices = self._sized(sizes)
-        arrays = [_dense(values[at] if order is None else values[at].transpose(order)) for at, order in self._inputs]
+        arrays = []
+        for at, order in self._inputs:
+            array = values[at] if order is None else values[at].transpose(order)
+            flags = array.flags
+            arrays.append(array if flags.c_contiguous and flags.aligned else _dense(array))
         if self._in_place and not table.GUARD_BYTES:
-            reused = {y: arrays[x] for y, x in self._in_place.items() if arrays[x].flags.writeable}
-            outputs = [reused[y] if y in reused else allocate() for y, allocate in enumerate(allocators)]
+            outputs = self._outputs_in_place(arrays, allocators)
         else:
-            outputs = [allocate() for allocate in allocators]
+            outputs = [*map(operator.call, allocators)]
         workspace = self._take_workspace(bound.workspace_bytes)
         bases = self._bases(0, 0, 0, 0, workspace[1], *_addresses(arrays + outputs))
         if table.GUARD_BYTES:
@@ -119,6 +123,10 @@ class LinkedNativeStep:
             raise BeyondKernelError("a kernel met data beyond it, such as an index out of range or a huge angle")
         for array, (register, order) in zip(outputs, self._outputs):
             values[register] = array if order is None else array.transpose(order)
+
+    def _outputs_in_place(self, arrays: Sequence[np.ndarray], allocators: Sequence[Any]) -> list[np.ndarray]:
+        reused = {y: arrays[x] for y, x in self._in_place.items() if arrays[x].flags.writeable}
+        return [reused[y] if y in reused else allocate() for y, allocate in enumerate(allocators)]
 
     def _resume(self, bound: Bound, bases: Any, stop: int, watch: Watch | None) -> None:
         """Finish the launch that ends at this byte, if it has paused."""
@@ -199,9 +207,6 @@ def _allocator(dtype: np.dtype, shape: tuple[int, ...]) -> Callable[[], np.ndarr
 
 
 def _dense(array: np.ndarray) -> np.ndarray:
-    flags = array.flags
-    if flags.c_contiguous and flags.aligned:
-        return array
     copy = memory.empty(array.shape, array.dtype)
     copy[...] = array
     return copy

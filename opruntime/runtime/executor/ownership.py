@@ -14,29 +14,32 @@ def owned(outputs: Sequence[Any], feeds: Sequence[Any], exempt: Collection[int] 
     Those at the `exempt` positions stay as they are.
     """
     taken: set[int] = set()
+    _note(feeds, taken)
+    for position in exempt:
+        _note([outputs[position]], taken)
+    return [output if position in exempt else _own(output, taken) for position, output in enumerate(outputs)]
 
-    def note(data: Any) -> None:
+
+def _note(items: Sequence[Any], taken: set[int]) -> None:
+    for data in items:
         if isinstance(data, np.ndarray):
-            taken.add(id(_owner(data)))
+            taken.add(id(data if data.base is None else _owner(data)))
         elif isinstance(data, list):
-            for item in data:
-                note(item)
+            _note(data, taken)
 
-    def own(data: Any) -> Any:
+
+def _own(data: Any, taken: set[int]) -> Any:
+    if not isinstance(data, np.ndarray):
         if isinstance(data, list):
-            return [own(item) for item in data]
-        if not isinstance(data, np.ndarray):
-            return dict(data) if isinstance(data, dict) else data
-        flags, owner = data.flags, id(_owner(data))
-        if flags.writeable and flags.c_contiguous and owner not in taken:  # constants are read-only
-            taken.add(owner)
-            return data
-        copy = memory.empty(data.shape, data.dtype)
-        copy[...] = data
-        return copy
-
-    note([*feeds, *(outputs[position] for position in exempt)])
-    return [output if position in exempt else own(output) for position, output in enumerate(outputs)]
+            return [_own(item, taken) for item in data]
+        return dict(data) if isinstance(data, dict) else data
+    flags, owner = data.flags, id(data if data.base is None else _owner(data))
+    if owner not in taken and flags.c_contiguous and flags.writeable:  # constants are read-only
+        taken.add(owner)
+        return data
+    copy = memory.empty(data.shape, data.dtype)
+    copy[...] = data
+    return copy
 
 
 def _owner(array: Any) -> object:

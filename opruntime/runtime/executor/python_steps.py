@@ -91,7 +91,7 @@ def link_sizes_step(step: SizesStep) -> LinkedStep:
         array.flags.writeable = False
         return array
 
-    array = PerSizes(symbols_in(items), compute)
+    array = PerSizes(symbols_in(items), compute).get
 
     def run(values: list[Any], sizes: Sizes, watch: Watch | None) -> None:
         values[register] = array(sizes)

@@ -14,7 +14,6 @@ from opruntime.runtime.plan.steps import ShapeCheck
 Sizes: TypeAlias = dict[Atom, int]
 T = TypeVar("T")
 
-_shape = operator.attrgetter("shape")
 _USES_TO_COMPILE = 3
 MOST_REMEMBERED = 128
 """Sets of sizes for each step. More would let memory grow with the shapes that a server has seen."""
@@ -28,12 +27,12 @@ class PerSizes(Generic[T]):
 
     def __init__(self, symbols: Iterable[Atom], compute: Callable[[Sizes], T], most: int = MOST_REMEMBERED) -> None:
         symbols = tuple(symbols)
-        self._key = operator.itemgetter(*symbols) if symbols else lambda sizes: None
+        self._key = operator.itemgetter(*symbols) if symbols else None
         self._compute, self._most = compute, most
         self._known: dict[Any, T] = {}
 
-    def __call__(self, sizes: Sizes) -> T:
-        key = self._key(sizes)
+    def get(self, sizes: Sizes) -> T:
+        key = self._key and self._key(sizes)
         found = self._known.get(key)
         if found is None:
             try:
@@ -94,10 +93,10 @@ def link_check(check: ShapeCheck) -> Callable[[Sequence[Any], Sizes], None]:
         return list(map(shapes.__getitem__, numbers))
 
     numbers = list(map({shape: number for number, shape in enumerate(distinct)}.__getitem__, check.shapes))
-    expected = PerSizes(symbols_in([*guarded, *(size for shape in distinct for size in shape)]), expect)
+    expected = PerSizes(symbols_in([*guarded, *(size for shape in distinct for size in shape)]), expect).get
 
     def run(values: Sequence[Any], sizes: Sizes) -> None:
-        shapes = list(map(_shape, map(values.__getitem__, registers)))
+        shapes = [values[register].shape for register in registers]
         try:
             for position, axis, symbol in bindings:
                 sizes[symbol] = shapes[position][axis]

@@ -82,7 +82,7 @@ def _make(plan: Plan, arrays: dict[int, np.ndarray], wanted: Sequence[int], set_
     block, made = memory.permanent(sum(sizes)), dict(arrays)
     for n, start, size in zip(placed, itertools.accumulate(sizes, initial=0), sizes):
         made[n] = _copy(arrays[n], block[start : start + size]) if n in arrays else block[start : start + size]
-    needed, last_reader = set(wanted), dict[int, int]()
+    kept, needed, last_reader = set(wanted), set(wanted), dict[int, int]()
     for index in reversed(range(len(plan.setup))):
         operands = _constants_of(plan.setup[index])
         if any(n in needed and n not in arrays and constants[n][1] == index for n in operands):
@@ -96,8 +96,10 @@ def _make(plan: Plan, arrays: dict[int, np.ndarray], wanted: Sequence[int], set_
             made |= {n: _take(spare, constants[n].nbytes) for n in operands if n not in made}
             set_up(launch.call, [made[n] for n in operands])
             for n in operands:
-                if last_reader[n] == index and n not in wanted:
-                    (mapped_files.evict if n in arrays else spare.append)(made.pop(n))
+                if last_reader[n] == index and n in arrays:
+                    mapped_files.evict(arrays[n])  # runs may read it too, but most do only to mend a result
+                elif last_reader[n] == index and n not in kept:
+                    spare.append(made.pop(n))
     return made
 
 
