@@ -1,6 +1,7 @@
 import pytest
 
 from opruntime import cache
+from opruntime.codegen import machine
 from opruntime.runtime import program
 from opruntime.runtime.executor import table
 from opruntime.runtime.planner import partition
@@ -12,7 +13,7 @@ def plans_are_not_cached(monkeypatch):
     monkeypatch.setattr(cache, "KEEPS_PLANS", False)
 
 
-@pytest.fixture(params=["", "avx2"], ids=["host", "avx2"])
+@pytest.fixture(params=["", "avx2"] if machine.current().has_avx512 else [""], ids=lambda isa: isa or "host")
 def generated(request, monkeypatch):
     """Makes `kernels="auto"` generate code however small the problem is, with guard bytes around every buffer."""
     monkeypatch.setenv("OPRUNTIME_ISA", request.param)

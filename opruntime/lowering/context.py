@@ -82,7 +82,8 @@ class Lowering:
 
     def forget_copies(self, view: View) -> None:
         """Have later nodes pack or copy the view's buffer anew, so that earlier copies need not be kept for them."""
-        for known in (self._shared, self.drafts.dense_copies):
+        caches: list[dict[Any, Any]] = [self._shared, self.drafts.dense_copies]
+        for known in caches:
             for key in [key for key in known if any(isinstance(x, View) and x.buffer is view.buffer for x in key)]:
                 del known[key]
 

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import opruntime
-from opruntime import formats
+from opruntime.formats.onnx import reading
 from tests.formats.models import parse, run
 from tests.support import run_onnxruntime
 
@@ -106,15 +106,15 @@ def test_data_that_cannot_be_removed_yet_goes_with_a_later_save(tmp_path, monkey
 
 def test_a_load_that_saves_overtake_reads_again(tmp_path, monkeypatch):
     save(1, path := tmp_path / "m.onnx")
-    later, read_model = [3, 2], formats.read_model
+    later, read_model = [3, 2], reading.read_model
 
-    def overtaken(source):
-        read = read_model(source)
+    def overtaken(source, file=None):
+        read = read_model(source, file)
         if later:
             save(later.pop(), path)
         return read
 
-    monkeypatch.setattr(formats, "read_model", overtaken)
+    monkeypatch.setattr(reading, "read_model", overtaken)
     assert value_of(path) == 3
 
 
