@@ -149,14 +149,14 @@ class Scatter(Kernel):
                 return y + (row.to(I64) * args.width + at)
 
             def quickly(low: Expr, group: Expr) -> None:
-                k.either(
-                    group.differs(index[low].to(I64)).any(),
-                    lambda: [
-                        self._take_in(place(index[low + n], low + n), update + (low + n), 0, None)
-                        for n in range(_GROUP)
-                    ],
-                    lambda: self._take_in(place(index[low], low), update + low, _GROUP, None),
-                )
+                def singly() -> None:
+                    for at in [low + lane for lane in range(_GROUP)]:
+                        self._take_in(place(index[at], at), update + at, 0, None)
+
+                def together() -> None:
+                    self._take_in(place(index[low], low), update + low, _GROUP, None)
+
+                k.either(group.differs(index[low].to(I64)).any(), singly, together)
 
             self._in_groups(k, index, update, rows, columns, place, quickly)
 

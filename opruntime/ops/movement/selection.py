@@ -83,11 +83,13 @@ def _compress(x: np.ndarray, condition: np.ndarray, *, axis: int | None) -> np.n
     return indexing.gather(source, np.flatnonzero(condition), shapes.axis_index(axis or 0, source.ndim))
 
 
-def _expand_compress(b: Builder, x: Value, condition: Value, *, axis: int | None) -> Value | None:
+def _find_then_gather(b: Builder, node: Node, x: Value, condition: Value) -> Value | None:
     """The gather can then join the generated code that follows, which repays a list of positions if slices are wide."""
-    if axis is None or dims.below(dims.product(x.dims[axis:][1:]), _WIDE_SLICE):
+    axis = node.attrs["axis"]
+    if axis is None or not x.has_rank or not condition.has_rank or condition.const is not None:
         return None
-    return b.Gather(x, b.Squeeze(b.NonZero(condition), [0]), axis=axis)
+    is_narrow = dims.below(dims.product(x.dims[axis:][1:]), _WIDE_SLICE)
+    return None if is_narrow else b.Gather(x, b.Squeeze(b.NonZero(condition), [0]), axis=axis)
 
 
 def _batch_compress(batch: Batch) -> Any:
@@ -100,7 +102,7 @@ register(
     "Compress",
     infer=_infer_compress,
     kernel=_compress,
-    expand=_expand_compress,
+    simplify=_find_then_gather,
     gradient=lambda b, node, dy: _put_back(b, node, dy, b.Reshape(b.NonZero(node.inputs[1]), [-1])),
     kind="move",
     batch=_batch_compress,

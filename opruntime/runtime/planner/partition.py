@@ -14,11 +14,12 @@ from opruntime.lowering.region import Region, lower_region
 from opruntime.lowering.registry import rule_for, rule_of, why_not_generated
 from opruntime.runtime.planner.caches import Caches
 from opruntime.runtime.planner.simplifying import Simplified, check_static_sizes
-from opruntime.runtime.planner.stages import Stage, cut_into_stages, find_definers, follows_sizes
+from opruntime.runtime.planner.stages import Stage, apart_from_counts, cut_into_stages, find_definers, follows_sizes
 
 SMALLEST_REGION = 1024
 """Elements in a region's largest tensor below which a few NumPy calls are as quick, and need no compiling."""
 _FEW_NODES = 8  # a region with more is worth generating however small its tensors are
+_COUNTED_MARGIN = 8  # a region must be laid out again for each new count
 _ROOM_TO_GROW = 256  # a batch is guessed to be 1, but the same plan serves thousands of rows
 
 
@@ -48,6 +49,12 @@ def partition(
         # The rows that a run overwrites are saved first, so where they are must be known before the region starts.
         earlier = {node: each.starts for node, each in caches.overwrites.items() if each.starts is not None}
         stages = cut_into_stages(nodes, roots, definers, lambda node: refusals[node] is None, earlier)
+        if assumptions.provisos is not None:
+            stages = [
+                each
+                for stage in stages
+                for each in (apart_from_counts(stage, assumptions.volatile) if stage.is_native else [stage])
+            ]
         native = [] if however_small else [stage for stage in stages if stage.is_native]
         if small := [stage for stage in native if not _is_worth_generating(stage, outputs, assumptions)]:
             refusals.add({node: "too small to be worth generating" for stage in small for node in stage.nodes})
@@ -73,7 +80,8 @@ def _reads_all_it_needs(node: Node, definers: Mapping[Atom, Node]) -> bool:
     if (rule := rule_for(node)) is None or all(map(follows_sizes, node.outputs)):
         return True
     others = set(node.operands) - set(rule.data(node))
-    return all(value.is_constant or follows_sizes(value) for value in others) or node in definers.values()
+    is_at_hand = all(value.is_constant or follows_sizes(value) for value in others)
+    return is_at_hand or node in definers.values() or why_not_generated(node, Assumptions()) is not None
 
 
 class _Refusals(dict[Node, OnNumpy | None]):
@@ -132,10 +140,11 @@ def _is_worth_generating(stage: Stage, outputs: set[Value], assumptions: Assumpt
     """Views cost NumPy nothing either, unless one that moves or repeats its axes must be copied for the caller."""
     copies = any(node.output in outputs for node in stage.nodes)
     computing = [n for n in stage.nodes if rule_of(n).kind != "view" or (copies and _is_costly_view(n))]
-    if len(computing) > _FEW_NODES or any(node.subgraphs or node.op.searches for node in computing):
+    is_long = len(computing) > _FEW_NODES and not stage.is_counted
+    if is_long or any(node.subgraphs or node.op.searches for node in computing):
         return True
     tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
     sizes = [dims.product(value.dims) for value in tensors]
     growth = [_ROOM_TO_GROW if dims.symbols(size) - assumptions.volatile else 1 for size in sizes]
     largest = max((assumptions.estimate(size) * factor for size, factor in zip(sizes, growth)), default=-1)
-    return largest >= SMALLEST_REGION
+    return largest >= SMALLEST_REGION * (_COUNTED_MARGIN if stage.is_counted else 1)

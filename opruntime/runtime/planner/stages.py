@@ -13,6 +13,8 @@ from opruntime.lowering.registry import rule_of
 class Stage:
     nodes: list[Node]
     is_native: bool
+    is_counted: bool = False
+    """Whether its sizes count something in the data, so that a run may have to compute it in NumPy after all."""
 
     @property
     def reads(self) -> list[Value]:
@@ -105,3 +107,25 @@ def cut_into_stages(
     for node, _, _ in reversed(kept):
         stages[stage_of[node.output]].append(node)
     return [Stage(stages[stage], stage % 2 == 1) for stage in sorted(stages)]
+
+
+def apart_from_counts(stage: Stage, counts: set[Atom]) -> list[Stage]:
+    """A native stage as several, so that a count of zero takes no other nodes along to NumPy. Odd ones are counted."""
+    level: dict[Value, int] = {}
+    for node in stage.nodes:
+        computed = [value for value in _reads(node, True) if not value.is_constant]
+        is_counted = any(symbols_of(value) & counts for value in (*node.operands, *node.outputs))
+        if is_counted or any(level.get(value) != -1 for value in computed):
+            after = max([0, *(level.get(value, 0) for value in computed)])
+            level.update(dict.fromkeys(node.outputs, after + (after + is_counted) % 2))
+        else:
+            level.update(dict.fromkeys(node.outputs, -1))
+    first_read: dict[Value, int] = {}
+    levels: dict[int, list[Node]] = collections.defaultdict(list)
+    for node in reversed(stage.nodes):
+        own = level[node.output]
+        if own == -1:  # it computes on weights alone, and waits for its first reader
+            own = min((first_read[y] for y in node.outputs if y in first_read), default=0)
+        first_read.update({value: min(own, first_read.get(value, own)) for value in node.operands})
+        levels[own].append(node)
+    return [Stage(levels[own][::-1], True, own % 2 == 1) for own in sorted(levels)]
