@@ -145,6 +145,8 @@ def _is_worth_generating(stage: Stage, outputs: set[Value], assumptions: Assumpt
         return True
     tensors = (value for node in computing for value in (*node.operands, *node.outputs) if value.has_rank)
     sizes = [dims.product(value.dims) for value in tensors]
-    growth = [_ROOM_TO_GROW if dims.symbols(size) - assumptions.volatile else 1 for size in sizes]
-    largest = max((assumptions.estimate(size) * factor for size, factor in zip(sizes, growth)), default=-1)
-    return largest >= SMALLEST_REGION * (_COUNTED_MARGIN if stage.is_counted else 1)
+    if stage.is_counted:
+        counted = (assumptions.estimate(size) for size in sizes if dims.symbols(size) & assumptions.volatile)
+        return max(counted, default=0) >= SMALLEST_REGION * _COUNTED_MARGIN
+    largest = max((n if isinstance(n, int) else assumptions.estimate(n) * _ROOM_TO_GROW for n in sizes), default=-1)
+    return largest >= SMALLEST_REGION
