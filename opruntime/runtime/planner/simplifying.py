@@ -48,8 +48,11 @@ def simplified(
             copies[value] = b.constant(np.full([1] * value.rank, switches[position]))
 
     def rewrite(b: Builder, node: Node, inputs: Any) -> list[Value]:
+        first = len(b.nodes)
         outputs = simplifier(b, node, inputs)
         if on_copy is not None:
+            for counted in (y for part in b.nodes[first:] if part.op.counts for y in part.outputs):
+                on_copy(counted, counted)  # a count may arise inside the node's replacement
             for old, new in zip(node.outputs, outputs):
                 on_copy(old, new)
         return outputs
