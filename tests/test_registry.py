@@ -73,6 +73,7 @@ MATCH_PATTERNS = {
     "passes/attention.py": "attention as exporters write it",
     "passes/block_weights.py": "a dequantised constant on its way to a product or a Gather",
     "passes/picked_rows.py": "a few rows picked from a product",
+    "passes/pooled_products.py": "an average pool next to a 1 x 1 convolution",
     "passes/lora/adapting.py": "the products and gathers that read a weight",
     "passes/lora/merging.py": "an adapter's scale, and the sum that its branch ends in",
     "passes/lora/readers.py": "a weight on its way to a product",

@@ -15,6 +15,7 @@ from opruntime.lowering import optimisations
 from opruntime.lowering.registry import ELEMENTS, rule_for
 from opruntime.passes.attention import is_attend, with_attention
 from opruntime.passes.picked_rows import with_rows_picked_early
+from opruntime.passes.pooled_products import with_pools_on_the_smaller_side
 from opruntime.runtime.model import Model
 from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.steps import Plan
@@ -51,6 +52,7 @@ def optimised_plan(
         if optimisations.ATTENTION:
             graph.nodes = with_attention(graph.nodes, graph.outputs)
         graph.nodes = with_rows_picked_early(graph.nodes, graph.outputs)
+        graph.nodes = with_pools_on_the_smaller_side(graph.nodes, graph.outputs)
         by_name = dict(zip(problem.inputs, graph.inputs))
         presents = enumerate(graph.outputs[len(graph.outputs) - len(problem.states) :], -len(problem.states))
         states = {at: (by_name[name], y) for name, (at, y) in zip(problem.states, presents) if name in by_name}
