@@ -35,3 +35,6 @@ PACKED_ROWS = True
 
 SHORT_SUMS = True
 """Without VNNI, a product with 8-bit weights of a reduced range adds a few steps up in 16 bits."""
+
+INLINED_TILES = True
+"""A product of little depth applies its epilogue straight from the tile's registers."""

@@ -4,18 +4,31 @@ import numpy as np
 import pytest
 
 import opruntime
+from opruntime.codegen.kinds.transposed_product import TransposedProduct
+from opruntime.lowering import optimisations
 from tests.support import make_graph, normal
 
 
-def kernels_and_result(function, *arrays, threads=2):
+def kernels_and_result(function, *arrays):
     graph, feeds = make_graph(function, *arrays)
-    session = opruntime.Session(graph, threads=threads, kernels="generated")
-    return [timing.kernel for timing in session._trace(None, feeds)], session.run(None, feeds)[0]
+    session = opruntime.Session(graph, threads=2, kernels="generated")
+    return [launch.call.kernel for launch in session._plans(feeds)[0].plan.launches], session.run(None, feeds)[0]
 
 
 @pytest.mark.parametrize(("depth", "rows", "columns"), [(5, 3, 2), (700, 203, 50), (33, 7, 300)])
 def test_a_left_operand_that_lies_by_columns(depth, rows, columns):
     a, b = normal(depth, rows, dtype=np.float32), normal(depth, columns, dtype=np.float32)
     kernels, result = kernels_and_result(lambda builder, a, b: builder.Transpose(a) @ b, a, b)
-    assert "TransposedProduct" in kernels
+    assert isinstance(kernels[-1], TransposedProduct)
     np.testing.assert_allclose(result, a.T.astype(np.float64) @ b, atol=1e-5 * depth**0.5)
+
+
+@pytest.mark.parametrize("columns", [3, 34, 48])
+def test_a_shallow_product_gives_the_same_bits_from_its_registers(monkeypatch, columns):
+    x, w = normal(45, 5, dtype=np.float32), normal(5, columns, dtype=np.float32)
+    (inlined,), result = kernels_and_result(lambda b, x: b.Relu(b.Reshape(x, [-1, 5]) @ w + w[0]), x)
+    monkeypatch.setattr(optimisations, "INLINED_TILES", False)
+    (called,), other = kernels_and_result(lambda b, x: b.Relu(b.Reshape(x, [-1, 5]) @ w + w[0]), x)
+    assert inlined.inlines_tile and not called.inlines_tile
+    np.testing.assert_allclose(result, np.maximum(x.astype(np.float64) @ w + w[0], 0), atol=1e-5)
+    np.testing.assert_array_equal(result, other)

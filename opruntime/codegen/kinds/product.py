@@ -5,29 +5,20 @@ tap may each be several axes with strides of their own. In a convolution the row
 kernel's positions and k runs over channels. In its weight gradient the rows are channels and the rest are pixels.
 """
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from opruntime.codegen.arguments import P, S
-from opruntime.codegen.fusion import Evaluator, FusedArguments, Fusion
+from opruntime.codegen.fusion import COSTLY, Evaluator, FusedArguments, Fusion
 from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.kinds.borders import BorderArguments, is_not_finite, redo_border
 from opruntime.codegen.kinds.tile import Tile
 from opruntime.codegen.language import I64, Expr, Pointer
-from opruntime.codegen.machine import CACHE_LINE, Machine
-from opruntime.codegen.schedules import BoundCut, Count, Cut, RowwiseSchedule, ceil_divide, task_count
+from opruntime.codegen.machine import CACHE_LINE
+from opruntime.codegen.schedules import Cut
 from opruntime.kernels.geometry import Window
-
-_TILES_IN_BLOCK = 8  # enough rows to pay for bringing a panel in from the last-level cache
-_MOST_TILES_IN_BLOCK = 40
-_MOST_TAPS_IN_CHUNK = 64
-_ROWS_WORTH_WIDENING = 48  # with fewer, the tile converts a 16-bit b as it reads it
-_SHORT_DEPTH = 1024  # beyond this many products for each sum, waiting for the output's lines no longer shows
 
 
 class ProductArguments(FusedArguments[S, P]):
@@ -117,8 +108,10 @@ class Product(Kernel):
     padded: bool = False
     border_rank: int = 0
     """If not 0, the spatial axes of an adjoint whose weights may not be finite: see borders.py."""
-    whole_panels: bool = False
-    """Whether the columns are known to fill the last panel."""
+    last_columns: int = 0
+    """If not 0, how many the last panel is known to have."""
+    inlines_tile: bool = False
+    """For so little depth that calling the tile and reading its sums back would show. It needs `last_columns`."""
 
     def emit(self, k: Task) -> None:
         cut = k.cut(ProductCut)
@@ -151,7 +144,8 @@ class Product(Kernel):
                 is_last = (tap + tap_count).equals(taps) & (start + length).equals(depth)
                 chunk = Chunk(batch_coordinates, panel, tap, tap_count, start, length, is_last, rows, panels)
                 multiply = self._multiplier(k, chunk)
-                with k.loop(first_row, last_row, tile.rows) as row:
+                left = self._inlined_rows(k, chunk, results, table) if self.inlines_tile else first_row
+                with k.loop(left, last_row, tile.rows) as row:
                     count = k.at_most(last_row - row, tile.rows)
                     sums = all_sums + ((panel - first_panel) * cut.block + row - first_row) * cut.sums_step
                     with k.when(cut.prefetch_results.differs(0)):
@@ -161,6 +155,38 @@ class Product(Kernel):
                         if self.border_rank:
                             self._mend_border(k, sums, batch, row, count, panel * tile.width)
                         self._finish(k, evaluator, results, sums, row, count, panel * tile.width)
+
+    def _inlined_rows(self, k: Task, chunk: Chunk, results: list[Pointer], table: Pointer) -> Expr:
+        """Do the whole tiles of rows here, with the epilogue applied to each register, and give the first row left.
+
+        The last panel then multiplies only the vectors that it has, and needs no masks.
+        """
+        cut, tile, (first, last) = k.cut(ProductCut), self.tile, chunk.rows
+        is_whole_depth = chunk.is_last & (chunk.tap | chunk.start).equals(0)
+        stop = k.select(is_whole_depth, last - (last - first) % tile.rows, first)
+        b, following = self._chunk_of_b(k, chunk)
+        rows_of, prefetches = self._row_reader(k, chunk), self._shares(k, chunk, following)
+        column = chunk.panel * tile.width
+
+        def tiles(columns: int) -> None:
+            lanes = [min(tile.lanes, columns - at) for at in range(0, columns, tile.lanes)]
+            evaluators = [Evaluator(k, self.epilogue, count) for count in lanes]
+            with k.loop(first, stop, tile.rows) as top:
+                with k.when(cut.prefetch_results.differs(0)):
+                    self._prefetch(k, evaluators[0], results, top, k.index(tile.rows), column)
+                sums = tile.zeros(k, tile.rows, len(lanes))
+                operands = (*rows_of(table + (top - first)), b, *prefetches())
+                tile.add_products(k, sums, [k.index(x.address if isinstance(x, Pointer) else x) for x in operands])
+                for (row, vector), total in sums.items():
+                    evaluator = evaluators[vector]
+                    rows = self._result_rows(k, evaluator, results, top + row)
+                    evaluator.apply(rows, column + vector * tile.lanes, None, total.value.shuffle(range(lanes[vector])))
+
+        if self.last_columns == tile.width:
+            tiles(tile.width)
+        else:
+            k.either(chunk.panel + 1 < cut.panels, lambda: tiles(tile.width), lambda: tiles(self.last_columns))
+        return stop
 
     def _chunk_of_b(self, k: Task, chunk: Chunk) -> tuple[Pointer, Pointer]:
         """Where it starts, and where the one that follows does."""
@@ -271,104 +297,10 @@ class Product(Kernel):
             """As one long vector, whose parts' chains of dependent instructions overlap."""
             each_row(Evaluator(k, self.epilogue, width), lambda apply: apply(0, None))
 
-        if k.machine.has_avx512 or width == lanes:  # AVX-512's exponential takes a single vector
+        # AVX-512's exponential takes a single vector.
+        if k.machine.has_avx512 or width == lanes or not any(each.op in COSTLY for each in self.epilogue.instructions):
             by_vectors()
-        elif self.whole_panels:
+        elif self.last_columns == width:
             at_once()
         else:
             k.either(column + width <= args.columns, at_once, by_vectors)
-
-
-class ProductSchedule(RowwiseSchedule):
-    tile: Tile
-    epilogue_cycles: int
-    batch: Count
-    rows: Count
-    taps: Count
-    depth: Count
-    columns: Count
-    a_step: Count
-
-    def cut(self, machine: Machine, threads: int) -> BoundCut:
-        batch, rows, taps, depth, columns = self.batch, self.rows, self.taps, self.depth, self.columns
-        tiles, panels = ceil_divide(rows, self.tile.rows), ceil_divide(columns, self.tile.width)
-        # With only a few rows, the time goes into reading b.
-        cycles = max(rows, self.tile.rows) * panels * self.tile.vectors * (taps * depth / 2 + self.epilogue_cycles)
-        wanted = ceil_divide(task_count(batch * cycles, threads), batch)
-        if rows >= columns:  # each thread keeps to its own rows, and reads all of b
-            blocks = max(ceil_divide(tiles, 2 * _TILES_IN_BLOCK), min(wanted, ceil_divide(tiles, _TILES_IN_BLOCK)))
-            groups = min(panels, ceil_divide(wanted, blocks))
-            blocks = max(blocks, min(tiles, ceil_divide(wanted, groups)))
-        else:
-            groups = min(panels, wanted)
-            blocks = max(ceil_divide(tiles, _MOST_TILES_IN_BLOCK), min(tiles, ceil_divide(wanted, groups)))
-        block, group = ceil_divide(tiles, blocks) * self.tile.rows, ceil_divide(panels, groups)
-        if taps * depth > self._longest_chunk(machine):  # the sums wait in scratch between chunks
-            group = min(
-                group, max(1, machine.level2_bytes // 8 // (block * self.tile.width * self.tile.dtype.itemsize))
-            )
-        return self._cut(machine, batch, rows, block, group)
-
-    def cut_rows(self, machine: Machine, groups: int, rows: int, block: int) -> BoundCut:
-        """With a single group, a task takes its rows from every matrix of the batch."""
-        cut = self._cut(machine, groups, rows, block, ceil_divide(self.columns, self.tile.width))
-        # In a chain the results are mostly in cache.
-        return dataclasses.replace(cut, batches=self.batch // groups, prefetch_results=0)
-
-    def _longest_chunk(self, machine: Machine) -> int:
-        item = self.tile.dtype.itemsize
-        most = machine.level2_bytes // 4 // (self.tile.width * item)
-        # Where every k is another line of a, those lines must stay in the first level.
-        return min(most, 256) if self.a_step * item >= CACHE_LINE else most
-
-    def _writes_floats(self, block: int) -> bool:
-        return self.tile.b_dtype != self.tile.dtype and min(block, self.rows) >= _ROWS_WORTH_WIDENING
-
-    def _depth_unit(self) -> int:
-        """What a chunk's start is a multiple of."""
-        return 1
-
-    def _b_row_bytes(self) -> int:
-        """From one k to the next in a panel."""
-        return self.tile.width * self.tile.b_dtype.itemsize
-
-    def _cut(self, machine: Machine, batch: int, rows: int, block: int, group: int) -> ProductCut[int, np.ndarray]:
-        """Tasks of `block` rows by `group` panels, with the depth in chunks that stay in the second-level cache."""
-        tile, item = self.tile, self.tile.dtype.itemsize
-        taps, depth, columns, most = self.taps, self.depth, self.columns, self._longest_chunk(machine)
-        unit = self._depth_unit()
-        depth_chunk = min(depth, ceil_divide(depth, ceil_divide(depth, most) * unit) * unit)
-        tap_chunk = ceil_divide(taps, ceil_divide(taps, min(max(most // depth, 1), _MOST_TAPS_IN_CHUNK)))
-        one_chunk = tap_chunk == taps and depth_chunk == depth
-        blocks, panels = ceil_divide(rows, block), ceil_divide(columns, tile.width)
-        groups, rows_major = ceil_divide(panels, group), rows >= columns
-        # The next chunk of b is fetched bit by bit, over all the tiles that use this one.
-        prefetch_tiles = ceil_divide(
-            rows if one_chunk and group == 1 and not rows_major else min(block, rows), tile.rows
-        )
-        sums_bytes = (tile.rows if one_chunk else group * block) * tile.width * item
-        scratch, floats_offset = sums_bytes + tap_chunk * block * 8, 0
-        if self._writes_floats(block):
-            floats_offset = ceil_divide(scratch, CACHE_LINE) * CACHE_LINE
-            scratch = floats_offset + tap_chunk * depth_chunk * tile.width * item
-        return ProductCut(
-            tasks=batch * blocks * groups,
-            scratch=scratch,
-            floats_offset=floats_offset,
-            batches=1,
-            table_offset=sums_bytes,
-            sums_step=0 if one_chunk else tile.width,
-            rows=rows,
-            taps=taps,
-            panels=panels,
-            block=block,
-            group=group,
-            rows_major=int(rows_major),
-            majors=blocks if rows_major else groups,
-            minors=groups if rows_major else blocks,
-            tap_chunk=tap_chunk,
-            depth_chunk=depth_chunk,
-            prefetch_tiles=prefetch_tiles,
-            prefetch_step=min(CACHE_LINE, ceil_divide(self._b_row_bytes(), prefetch_tiles)),
-            prefetch_results=int(one_chunk and taps * depth <= _SHORT_DEPTH),
-        )

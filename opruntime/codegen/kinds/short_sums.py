@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from opruntime.codegen.arguments import Arguments, P, S
 from opruntime.codegen.kernel import Kernel, Routine, Task
 from opruntime.codegen.kinds.integer_tile import I16, IntegerTile
-from opruntime.codegen.kinds.product import Chunk, Multiplier, Product, ProductArguments, ProductSchedule
+from opruntime.codegen.kinds.product import Chunk, Multiplier, Product, ProductArguments
+from opruntime.codegen.kinds.product_schedule import ProductSchedule
 from opruntime.codegen.language import I32, I64, U8, Expr, Function, Pointer
 from opruntime.codegen.machine import Machine
 from opruntime.codegen.schedules import own_units

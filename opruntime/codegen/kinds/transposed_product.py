@@ -7,7 +7,8 @@ few sets. So a task first copies each chunk of its rows into scratch, in the ord
 import dataclasses
 
 from opruntime.codegen.kernel import Task
-from opruntime.codegen.kinds.product import Chunk, Product, ProductArguments, ProductCut, ProductSchedule, RowReader
+from opruntime.codegen.kinds.product import Chunk, Product, ProductArguments, ProductCut, RowReader
+from opruntime.codegen.kinds.product_schedule import ProductSchedule
 from opruntime.codegen.kinds.tile import MOST_ROWS
 from opruntime.codegen.language import I64, Expr, Pointer
 from opruntime.codegen.machine import CACHE_LINE, Machine

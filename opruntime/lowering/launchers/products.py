@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from opruntime.codegen.fusion import Fusion
 from opruntime.codegen.kinds.borders import BorderArguments
 from opruntime.codegen.kinds.integer_tile import IntegerTile
 from opruntime.codegen.kinds.narrow_tile import narrow_tile
-from opruntime.codegen.kinds.product import Product, ProductArguments, ProductSchedule
+from opruntime.codegen.kinds.product import Product, ProductArguments
+from opruntime.codegen.kinds.product_schedule import ProductSchedule
 from opruntime.codegen.kinds.short_sums import (
     RUN,
     ShortSumArguments,
@@ -33,6 +35,9 @@ from opruntime.lowering.expressions import Expression, write_fusion
 from opruntime.lowering.halves import as_stored
 from opruntime.lowering.launch import Launch, Rows, aligned_buffers
 from opruntime.lowering.views import View, merge_axes
+
+_SHALLOW = 192  # products in a sum; a call of the tile costs about as much as a dozen
+_SHORT_EPILOGUE = 20  # cycles
 
 
 @dataclass(frozen=True)
@@ -189,9 +194,12 @@ class _OpenProduct:
         ranks = len(batch.axes), len(rows.axes), len(taps.axes), len(results.axes)
         depth, columns = a.dims[-1], self.target.dims[-1]
         border_rank = len(self.border.windows) if self.border else 0
-        whole_panels = isinstance(columns, int) and columns % tile.width == 0
         kind, scheduled, make_arguments = self._variant(rows)
-        kernel = kind(tile, epilogue, *ranks, is_padded, border_rank, whole_panels).shared()
+        inlines = kind is Product and self._is_shallow(taps, results, epilogue)
+        last_columns = (columns - 1) % tile.width + 1 if isinstance(columns, int) else 0
+        if last_columns != tile.width and not inlines:
+            last_columns = 0  # so that more layers share the kernel
+        kernel = kind(tile, epilogue, *ranks, is_padded, border_rank, last_columns, inlines).shared()
 
         batch_count, row_count, tap_count = (dims.product(walk.shape) for walk in (batch, rows, taps))
         arguments = make_arguments(
@@ -244,6 +252,18 @@ class _OpenProduct:
         if optimisations.PACKED_ROWS and self.a.strides[-1] not in (0, 1) and rows.strides(self.a)[-1] == 1:
             return TransposedProduct, TransposedProductSchedule, ProductArguments
         return Product, ProductSchedule, ProductArguments
+
+    def _is_shallow(self, taps: _Walk, results: _Walk, epilogue: Fusion) -> bool:
+        """Whether the tile is worth inlining. That makes much code, so not for a setup launch or a long epilogue."""
+        return (
+            optimisations.INLINED_TILES
+            and type(self.b.tile) is Tile
+            and not (self.border or self.target.buffer.is_constant)
+            and isinstance(self.target.dims[-1], int)
+            and dims.at_least(_SHALLOW, dims.product(taps.shape) * self.a.dims[-1])
+            and len(results.axes) == 1
+            and epilogue.cycles <= _SHORT_EPILOGUE
+        )
 
     def _walk(self, axes: range, views: Sequence[View], merge: bool = True) -> _Walk:
         """Neighbouring axes merge into one loop where all the views allow it."""

@@ -6,7 +6,8 @@ from opruntime.codegen.arguments import P, S
 from opruntime.codegen.kernel import Routine, Task
 from opruntime.codegen.kinds.blocks.matrix import Format, MatrixArguments, Rows
 from opruntime.codegen.kinds.blocks.tiles import ByteTile
-from opruntime.codegen.kinds.product import Chunk, Multiplier, Product, ProductArguments, ProductCut, ProductSchedule
+from opruntime.codegen.kinds.product import Chunk, Multiplier, Product, ProductArguments, ProductCut
+from opruntime.codegen.kinds.product_schedule import ProductSchedule
 from opruntime.codegen.language import F32, Expr, Function, Pointer
 from opruntime.codegen.machine import Machine
 from opruntime.codegen.schedules import BoundCut
