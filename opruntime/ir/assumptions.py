@@ -38,6 +38,9 @@ class Assumptions:
     guards: dict[Guard, None] = field(default_factory=dict)
     guesses: dict[Atom, int] = field(default_factory=dict)
 
+    first_serial: int = field(default_factory=dims.next_serial)
+    """Symbols with a later one were made for this plan."""
+
     volatile: set[Atom] = field(default_factory=set)
     """Counts, such as NonZero's, that may be anything from run to run. A plan only assumes them equal to a size."""
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 from opruntime.errors import Error, did_you_mean
 from opruntime.ir import Graph, Node, OptionalType, Type, Value
 from opruntime.ir.dims import symbols_in
 from opruntime.ir.graph import needed_nodes
-from opruntime.ir.types import BOOL
+from opruntime.ir.types import BOOL, INT64
 from opruntime.runtime.feeds import SharedSize, shared_sizes
 
 _MOST_SWITCHES = 3
 _FEW_TURNS = 16
+_INTEGERS = (INT64, "int32")
 
 
 class Request(NamedTuple):
@@ -40,6 +41,9 @@ class Problem(NamedTuple):
     """Axes of the inputs that a run must find equal."""
     switches: tuple[int, ...]
     """The positions of the single booleans that choose a branch. Each choice gets plans of its own."""
+    lengths: tuple[int, ...]
+    """In a stream, the positions of the single integers that decide a shape, such as the length that a cache grows to.
+    A plan takes each for a size."""
     runs_once: bool
     """Whether a node has an effect outside the run, so that no plan may reorder it or start again."""
     repeats: bool
@@ -58,6 +62,11 @@ class Variant(NamedTuple):
     switches: tuple[tuple[int, bool], ...] = ()
     empty: tuple[tuple[int, int], ...] = ()
     """The axes of length 0, such as those of a decoder's first cache."""
+
+
+def length_name(name: str) -> str:
+    """What the value of one of a problem's `lengths` is called among sizes."""
+    return f"{name}.item()"
 
 
 def required_inputs(graph: Graph) -> list[Value]:
@@ -82,6 +91,8 @@ def pose(graph: Graph, request: Request) -> Problem:
     fed.update(missing)
     inputs = [value for value in graph.values.values() if value in fed]
     problem = survey(nodes, inputs, outputs)._replace(replaced=request.replaced, states=tuple(dict(request.states)))
+    if request.states:
+        problem = problem._replace(lengths=_deciding_inputs(nodes, inputs, _INTEGERS, _shaping_operands))
     # Exporters reuse size names loosely, and a forward pass does not mind. A gradient was derived from them.
     is_strict = any(node.is_gradient for node in nodes)
     return problem._replace(shared_sizes=tuple(shared_sizes(inputs))) if is_strict else problem
@@ -98,7 +109,8 @@ def survey(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Val
         replaced=(),
         states=(),
         shared_sizes=(),
-        switches=_switches(nodes, inputs),
+        switches=_deciding_inputs(nodes, inputs, [BOOL], _condition)[:_MOST_SWITCHES],
+        lengths=(),
         runs_once=_runs_once(nodes),
         repeats=any(map(_repeats, nodes)),
         most_elements=max(map(fixed_elements, shapes), default=0),
@@ -124,21 +136,29 @@ def _repeats(node: Node) -> bool:
     return any(_repeats(inner) for graph in node.subgraphs.values() for inner in graph.nodes)
 
 
-def _switches(nodes: Sequence[Node], inputs: Sequence[Value]) -> tuple[int, ...]:
+def _deciding_inputs(
+    nodes: Sequence[Node], inputs: Sequence[Value], dtypes: Collection[Any], asked: Callable[[Node], Sequence[Value]]
+) -> tuple[int, ...]:
+    """The one-element inputs of these dtypes from which, with sizes and constants, an `asked` operand follows."""
+    singles = [i for i, x in enumerate(inputs) if x.has_rank and x.dtype in dtypes and set(x.dims) <= {1}]
+    deciders = {inputs[position]: frozenset([position]) for position in singles}
+    found = set[int]()
+    for node in nodes if singles else ():
+        found.update(*(deciders.get(value, ()) for value in asked(node)))
+        varying = [value for value in node.operands if value.contents is None]
+        if not node.subgraphs and not node.is_random and all(value in deciders for value in varying):
+            deciders.update(dict.fromkeys(node.outputs, frozenset().union(*map(deciders.__getitem__, varying))))
+    return tuple(sorted(found))
+
+
+def _condition(node: Node) -> Sequence[Value]:
     """Such as the `use_cache_branch` of a merged decoder. With it known, the chosen branch is planned in line."""
-    flags = [i for i, x in enumerate(inputs) if x.has_rank and x.dtype == BOOL and set(x.dims) <= {1}]
-    deciders: dict[Value, Collection[int]] = {inputs[position]: {position} for position in flags}
-    chosen = set[int]()
-    for node in nodes if flags else ():
-        if node.op.kind == "branch":
-            chosen.update(deciders.get(node.operands[0], ()))
-        elif not node.subgraphs and not node.is_random:
-            deciders.update(_decided(node, deciders))
-    return tuple(sorted(chosen)[:_MOST_SWITCHES])
+    return node.operands[: node.op.kind == "branch"]
 
 
-def _decided(node: Node, deciders: Mapping[Value, Collection[int]]) -> dict[Value, Collection[int]]:
-    varying = [value for value in node.operands if not value.is_constant]
-    if not all(value in deciders for value in varying):
-        return {}
-    return dict.fromkeys(node.outputs, frozenset().union(*map(deciders.__getitem__, varying)))
+def _shaping_operands(node: Node) -> Sequence[Value]:
+    """Those of a node that moves data into a shape which those of its inputs do not tell."""
+    if node.op.kind != "move" or not node.output.has_rank:
+        return ()
+    given = symbols_in(size for value in node.operands if value.has_rank for size in value.dims)
+    return () if symbols_in(node.output.dims) <= given else node.operands[1:]

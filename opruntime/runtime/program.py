@@ -32,7 +32,7 @@ from opruntime.runtime.feeds import Intake
 from opruntime.runtime.model import Model
 from opruntime.runtime.plan.constants import Constants
 from opruntime.runtime.plan.steps import Plan
-from opruntime.runtime.problem import Problem, Variant, fixed_elements, survey
+from opruntime.runtime.problem import Problem, Variant, fixed_elements, length_name, survey
 
 TINY = 8192
 """Elements in the largest tensor below which a problem is not worth compiling for."""
@@ -72,9 +72,8 @@ class Program:
         """
         reason = self._never or (None if self._is_large or (may_grow and self._open) else self._tiny)
         if reason is None and (self._open_ranks or len(self.problem.switches) > 1):
-            if self._settings.kernels == "generated":
-                return []
-            reason = "the optimised plan waits for feeds that show their ranks and choose the branches"
+            waiting = "the optimised plan waits for feeds that show their ranks and choose the branches"
+            return [Chosen(self._title, self._reference_plan().plan, {}, waiting)]
         if reason is not None:
             return [Chosen(self._title, self._fall_back(reason).plan, {}, reason)]
         chosen = []
@@ -212,6 +211,7 @@ class Program:
         count, observer = len(plans), copy.copy(watch) or Watch()
         observer.timings, observer.plans = None, None
         observer.shapes = shapes = {self.problem.inputs[i]: inputs[i].shape for i in self._tensors}
+        shapes |= {length_name(self.problem.inputs[i]): (inputs[i].item(),) for i in self.problem.lengths}
         self._reference_plan().run(inputs, {}, observer, False)
         with _planning():
             if len(plans) == count:

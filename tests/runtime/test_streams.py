@@ -158,6 +158,22 @@ def test_states_that_do_not_fit_are_refused(states, message):
         opruntime.Session(decoder("Concat")).stream(states)
 
 
+def test_a_cache_grows_in_place_to_a_length_that_is_fed(generated):
+    b = opruntime.Builder()
+    past, new = (b.input(name, np.float32, [1, name, SIZE]) for name in ("past", "new"))
+    total = b.Cast(b.Reshape(b.input("total", np.int32, []), [1]), to=np.int64)
+    growth = b.Max(total - b.Shape(past, start=1, end=2), 0)
+    present = b.TensorScatter(b.Pad(past, b.Concat([0, 0, 0, 0], growth, [0], axis=0)), new, total - 1, axis=1)
+    stream = opruntime.Session(b.build(y=b.ReduceSum(present), present=present)).stream({"past": "present"})
+    row = np.ones((1, 1, SIZE), np.float32)
+    assert plan_of(stream, {"past": row, "new": 2 * row, "total": 3}).in_place
+    for total in (-1, 0):
+        with pytest.raises(opruntime.Error, match="TensorScatter"):
+            stream.run(["y"], {"new": row, "total": total})
+    stream.run(["y"], {"new": 5 * row, "total": 1})
+    assert stream.state["past"][0, :, 0].tolist() == [5, 0, 2]
+
+
 def test_a_state_needs_a_first_feed():
     with pytest.raises(opruntime.Error, match="no feed was given for the input 'past'"):
         opruntime.Session(decoder("Concat")).stream({"past": "present"}).run(None, step(0, 0))

@@ -14,6 +14,7 @@ from opruntime.runtime.plan.steps import ShapeCheck
 Sizes: TypeAlias = dict[Atom, int]
 T = TypeVar("T")
 
+_LONGEST = 2**30  # so that sums of a few fit an int32, as sizes do not wrap
 _USES_TO_COMPILE = 3
 MOST_REMEMBERED = 128
 """Sets of sizes for each step. More would let memory grow with the shapes that a server has seen."""
@@ -102,6 +103,10 @@ def link_check(check: ShapeCheck) -> Callable[[Sequence[Any], Sizes], None]:
                 sizes[symbol] = shapes[position][axis]
         except IndexError:
             raise PlanDoesNotApplyError from None
+        for register, symbol in check.lengths:
+            sizes[symbol] = length = values[register].item()
+            if not 0 <= length <= _LONGEST:
+                raise BeyondKernelError("a fed length is negative or huge")
         if shapes != expected(sizes):
             raise PlanDoesNotApplyError
 

@@ -27,6 +27,8 @@ class ShapeCheck(NamedTuple):
     """The symbols that get their values here, each after the position and the axis that shows it."""
     guards: tuple[Guard, ...] = ()
     """The assumptions whose last symbol is among those."""
+    lengths: tuple[tuple[int, Atom], ...] = ()
+    """The registers whose one integer is a size, each with its symbol."""
 
 
 class NumpyStep(Struct):

@@ -23,6 +23,7 @@ def plan_text(plan: Plan, sizes: Mapping[Atom, int], reason: str = "") -> str:
         counts = _count(len(stages), "stage"), _count(launches, "launch"), _count(numpy_steps, "NumPy step")
         lines = [f"Optimised plan: {', '.join(counts)}"]
     axes = {symbol: axis for check in plan.checks for _, axis, symbol in check.bindings}
+    axes |= {symbol: 1 for check in plan.checks for _, symbol in check.lengths}
     values = {symbol: sizes.get(symbol, guess(axis)) for symbol, axis in axes.items()}
     if listed := [f"{symbol} = {value}" + " (made up)" * (symbol not in sizes) for symbol, value in values.items()]:
         lines.append(f"Sizes: {', '.join(listed)}")

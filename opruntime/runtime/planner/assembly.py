@@ -51,7 +51,9 @@ class Assembler:
         graph = self._graph
         if any(isinstance(part, OnNumpy) for part in parts):
             self._decided_by_sizes = decided_by_sizes(graph.nodes)
-        entry = self._check(graph.inputs, _ENTRY)
+        lengths = [(self._registers[x], symbol) for x in graph.inputs for symbol in symbols_in(x.items or ())]
+        self._binders.update((symbol, _ENTRY) for _, symbol in lengths)
+        entry = self._check(graph.inputs, _ENTRY)._replace(lengths=tuple(lengths))
         self._reserve()
         evictions = []
         for part in parts:
@@ -179,6 +181,8 @@ class Assembler:
                 if (symbol := dims.as_symbol(size)) is not None and symbol not in self._binders:
                     self._binders[symbol] = step
                     bindings.append((position, axis, symbol))
+                    if symbol.name is None and symbol.serial > self._assumptions.first_serial:  # the plan's own
+                        symbol.name = f"{value.name}.shape[{axis}]"
         registers = tuple(self._registers[value] for value in tensors)
         return ShapeCheck(registers, tuple(value.dims for value in tensors), tuple(bindings))
 

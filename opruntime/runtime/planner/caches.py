@@ -77,7 +77,7 @@ class Caches:
             chain.insert(0, node)
             axes.add(axis)
             value = node.operands[0]
-        given = symbols_in(size for value in self._graph.inputs if value.has_rank for size in value.dims)
+        given = self._graph.given_symbols
         if len(axes) != 1 or past in self.residents or not symbols_in(present.dims) <= given:
             return
         if overwrites and not self._has_one_reader_each([past, *(node.output for node in chain[:-1])]):

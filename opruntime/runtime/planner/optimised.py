@@ -24,7 +24,7 @@ from opruntime.runtime.planner.caches import Caches
 from opruntime.runtime.planner.control import ControlSimplifier
 from opruntime.runtime.planner.partition import partition
 from opruntime.runtime.planner.simplifying import simplified
-from opruntime.runtime.problem import Problem, Variant
+from opruntime.runtime.problem import Problem, Variant, length_name
 
 Examples = Mapping[str, tuple[int, ...]]
 
@@ -43,11 +43,12 @@ def optimised_plan(
     """`examples` holds the shapes, by name, of a run on which the plan's assumptions must come true."""
     assumptions = Assumptions()
     input_dims = _input_dims(problem, variant, examples, assumptions)
+    lengths = {position: _length(problem.inputs[position], examples, assumptions) for position in problem.lengths}
     note_symbols = functools.partial(_note_symbols, assumptions, examples)
     simplifier = ControlSimplifier(functools.partial(_expands, any(node.is_gradient for node in model.graph.nodes)))
     with (
         assumptions.active(),
-        simplified(model, problem, input_dims, simplifier, dict(variant.switches), note_symbols) as graph,
+        simplified(model, problem, input_dims, simplifier, dict(variant.switches) | lengths, note_symbols) as graph,
     ):
         if optimisations.ATTENTION:
             graph.nodes = with_attention(graph.nodes, graph.outputs)
@@ -89,6 +90,15 @@ def _input_dims(
                 sizes[axis] = shared[size, example]
         result.append(sizes)
     return result
+
+
+def _length(name: str, examples: Examples, assumptions: Assumptions) -> Dim:
+    """The size that a fed integer stands for."""
+    size = _new_symbol(0, length_name(name), assumptions)
+    symbol: Any = dims.as_symbol(size)
+    assumptions.guesses[symbol] = guess(1)
+    assumptions.examples.update((symbol, example) for example in examples.get(length_name(name), ()))
+    return size
 
 
 def _new_symbol(declared: Dim, place: str, assumptions: Assumptions) -> Dim:

@@ -32,7 +32,7 @@ class OnNumpy(NamedTuple):
 def partition(
     graph: Simplified, caches: Caches, machine: Machine, assumptions: Assumptions, however_small: bool
 ) -> list[OnNumpy | Region]:
-    known = symbols_in(size for value in graph.inputs if value.has_rank for size in value.dims)
+    known = graph.given_symbols
     definers = find_definers(graph.nodes, known)
     # An assumption about a size that only a run can tell keeps the node that tells it.
     guarded = symbols_in(guard.size for guard in assumptions.guards) & definers.keys()

@@ -9,7 +9,7 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.ir import Builder, Graph, Node, TensorType, Value, assumptions
-from opruntime.ir.dims import Dim
+from opruntime.ir.dims import Atom, Dim, symbols_in
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import copy_nodes, copy_of
 from opruntime.kernels import memory
@@ -26,6 +26,11 @@ class Simplified:
     outputs: list[Value]
     nodes: list[Node]
 
+    @property
+    def given_symbols(self) -> set[Atom]:
+        """Those that the feeds show."""
+        return symbols_in(size for x in self.inputs if x.has_rank for size in (*x.dims, *(x.items or ())))
+
 
 @contextlib.contextmanager
 def simplified(
@@ -33,10 +38,10 @@ def simplified(
     problem: Problem,
     input_dims: Sequence[Sequence[Dim] | None],
     simplifier: Simplifier,
-    switches: Mapping[int, bool] | None = None,
+    known: Mapping[int, bool | Dim] | None = None,
     on_copy: Callable[[Value, Value], None] | None = None,
 ) -> Iterator[Simplified]:
-    """The graph inferred afresh from these input sizes, and with the inputs at the positions of `switches` known."""
+    """The graph inferred afresh from these input sizes, and from the `known` contents of some inputs of one element."""
     graph, constants = _part(model, problem)
     b = Builder()
     b.reserve(graph.values)
@@ -44,8 +49,12 @@ def simplified(
     for position, (value, sizes) in enumerate(zip(graph.inputs, input_dims)):
         type_ = TensorType(value.dtype, sizes) if isinstance(value.type, TensorType) else value.type
         copies[value] = b.input(value.name, type_)
-        if switches and position in switches:
-            copies[value] = b.constant(np.full([1] * value.rank, switches[position]))
+        if known and position in known:
+            contents = np.full([1] * value.rank, known[position])
+            if contents.dtype.hasobject:
+                copies[value].contents = contents
+            else:
+                copies[value] = b.constant(contents)
 
     def rewrite(b: Builder, node: Node, inputs: Any) -> list[Value]:
         first = len(b.nodes)
