@@ -38,13 +38,17 @@ class Table:
     target: str
     rows: list[Row]
 
+    @property
+    def mean(self) -> float | None:
+        ratios = [row.ratio for row in self.rows if row.ratio is not None]
+        return statistics.geometric_mean(ratios) if ratios else None
+
     def summary(self) -> str:
         ratios = {row.name: row.ratio for row in self.rows if row.ratio is not None}
         parts = []
         if len(ratios) > 1:
             worst = min(ratios, key=ratios.__getitem__)
-            mean = statistics.geometric_mean(ratios.values())
-            parts.append(f"Geometric mean {mean:.2f}×, worst row {ratios[worst]:.2f}× ({worst}).")
+            parts.append(f"Geometric mean {self.mean:.2f}×, worst row {ratios[worst]:.2f}× ({worst}).")
         if len(ratios) < len(self.rows):
             parts.append(f"FAILED: {len(self.rows) - len(ratios)} of {len(self.rows)} rows.")
         return " ".join([*parts, f"Target: {self.target}."])
