@@ -1,7 +1,8 @@
 """With an empty cache, the routines that nearly every model needs are compiled while its plan is being made."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,6 +10,11 @@ from opruntime.codegen import compiler, team
 from opruntime.codegen.kernel import Routine
 from opruntime.codegen.machine import Machine
 from opruntime.kernels import pool
+
+if TYPE_CHECKING:
+    from opruntime.codegen.backlog import Backlog
+
+_running: list["Backlog"] = []
 
 
 @contextlib.contextmanager
@@ -20,11 +26,20 @@ def compiling_ahead(machine: Machine, threads: int, has_products: bool) -> Itera
         return
     from opruntime.codegen import backlog
 
-    with backlog.opened() as waiting:
+    with backlog.opened() as waiting, contextlib.ExitStack() as undo:
+        _running.append(waiting)
+        undo.callback(_running.pop)
         waiting.add(compiler.by_name(routines, machine), machine)
         if has_products:
             waiting.add(compiler.by_name(_for_products(machine), machine), machine, is_guess=True)
         yield
+
+
+def begin(routines: Iterable[Routine], machine: Machine) -> None:
+    """Within `compiling_ahead`, start on routines that the plan turns out to need."""
+    if _running:
+        missing = [routine for routine in dict.fromkeys(routines) if not compiler.is_compiled(routine, machine)]
+        _running[-1].add(compiler.by_name(missing, machine), machine)
 
 
 def _for_products(machine: Machine) -> list[Routine]:

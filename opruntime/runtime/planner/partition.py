@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from opruntime.codegen import head_start
 from opruntime.codegen.machine import Machine
 from opruntime.ir import Node, Value, dims
 from opruntime.ir.assumptions import Assumptions
@@ -67,6 +68,8 @@ def partition(
                 continue
             region = lower_region(stage.nodes, leaving, outputs, orders, machine, assumptions, caches.residents)
             parts.append(region)
+            launches = (*region.setup, *region.launches)
+            head_start.begin((each.kernel for launch in launches for each in (launch, *launch.members)), machine)
             if region.refused:  # what is lowered stays, and the rest is cut into stages again
                 refusals.add(region.refused)
                 waiting = {*region.refused, *region.left_over}.union(*(later.nodes for later in stages[index + 1 :]))
