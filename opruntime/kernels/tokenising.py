@@ -56,7 +56,9 @@ def _splitter_at(separators: set[str], shortest: int) -> Callable[[str], list[st
 
     def split(text: str) -> list[str]:
         pieces = (text.translate(table) if table else text).split(one) if one else [text]
-        return list(filter(None, pieces)) if shortest == 1 else [piece for piece in pieces if len(piece) >= shortest]
+        if shortest > 1:
+            return [piece for piece in pieces if len(piece) >= shortest]
+        return pieces if all(pieces) else list(filter(None, pieces))
 
     return split
 

@@ -32,15 +32,19 @@ class _Grams:
 
     def find(self, tokens: np.ndarray, stride: int) -> tuple[np.ndarray, np.ndarray]:
         """The row and the output column of each occurrence, with its tokens `stride` apart."""
-        rows, places = np.nonzero(tokens[:, : max(tokens.shape[1] - stride * len(self._levels), 0)] >= 0)
-        prefixes = tokens[rows, places]
+        cells, length = tokens.ravel(), tokens.shape[1]
+        may_start = tokens >= 0
+        may_start[:, max(length - stride * len(self._levels), 0) :] = False
+        places = np.flatnonzero(may_start)
+        prefixes = cells.take(places)
         for level in self._levels:
             places = places + stride
-            prefixes = level(self._key(prefixes, tokens[rows, places]))
-            known = prefixes >= 0
-            rows, places, prefixes = rows[known], places[known], prefixes[known]
-        grams = self._rows[prefixes]
-        return rows[grams >= 0], self._columns[grams[grams >= 0]]
+            prefixes = level(self._key(prefixes, cells.take(places)))
+            known = np.flatnonzero(prefixes >= 0)
+            places, prefixes = places.take(known), prefixes.take(known)
+        grams = self._rows.take(prefixes)
+        known = np.flatnonzero(grams >= 0)
+        return places.take(known) // max(length, 1), self._columns.take(grams.take(known))
 
 
 def _output_shape(shape: Sequence[Dim], columns: int) -> tuple[Any, ...]:

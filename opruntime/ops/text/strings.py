@@ -69,7 +69,7 @@ def _prepare_normalizer(
 
     def normalize(x: np.ndarray) -> np.ndarray:
         _check_one_row(x.shape)
-        kept = [change(text) for text in x.flat if comparable(text) not in dropped]
+        kept = [change(text) for text in x.flat if not dropped or comparable(text) not in dropped]
         return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
 
     return normalize
