@@ -203,7 +203,7 @@ class OperatorMethods:
         "ONNX's Greater. Gives C."
     def GreaterOrEqual(self, A: Any, B: Any, *, name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
         "ONNX's GreaterOrEqual. Gives C."
-    def GridSample(self, X: Any, grid: Any, *, align_corners: int | None = 0, mode: str | None = 'linear', padding_mode: str | None = 'zeros', name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
+    def GridSample(self, X: Any, grid: Any, *, align_corners: int | None = 0, mode: str | None = 'linear', normalized: int | None = 1, padding_mode: str | None = 'zeros', name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
         "ONNX's GridSample. Gives Y."
     def GroupNormalization(self, X: Any, scale: Any, bias: Any, *, epsilon: float | None = 1e-05, num_groups: int, order: str | None = 'NCHW', stash_type: int | None = 1, name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
         "ONNX's GroupNormalization. Gives Y."
@@ -309,7 +309,7 @@ class OperatorMethods:
         "ONNX's Neg. Gives Y."
     def NegativeLogLikelihoodLoss(self, input: Any, target: Any, weight: Any = None, *, ignore_index: int | None = None, reduction: str | None = 'mean', name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
         "ONNX's NegativeLogLikelihoodLoss. Gives loss."
-    def NonMaxSuppression(self, boxes: Any, scores: Any, max_output_boxes_per_class: Any = None, iou_threshold: Any = None, score_threshold: Any = None, *, center_point_box: int | None = 0, name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
+    def NonMaxSuppression(self, boxes: Any, scores: Any, max_output_boxes_per_class: Any = None, iou_threshold: Any = None, score_threshold: Any = None, *, center_point_box: int | None = 0, room: int | None = 0, name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
         "ONNX's NonMaxSuppression. Gives selected_indices."
     def NonZero(self, X: Any, *, name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
         "ONNX's NonZero. Gives Y."
@@ -365,6 +365,8 @@ class OperatorMethods:
         "ONNX's Range. Gives output."
     def Reciprocal(self, X: Any, *, name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
         "ONNX's Reciprocal. Gives Y."
+    def RecurrentGradient(self, X: Any, W: Any, R: Any, B: Any = None, sequence_lens: Any = None, initial_h: Any = None, initial_c: Any = None, P: Any = None, dY: Any = None, dY_h: Any = None, dY_c: Any = None, *, activation_alpha: Iterable[float] | None = None, activation_beta: Iterable[float] | None = None, activations: Iterable[str] | None = None, clip: float | None = None, direction: str | None = 'forward', hidden_size: int | None = None, input_forget: int | None = 0, layer: str, layout: int | None = 0, linear_before_reset: int | None = 0, wanted: Iterable[int], name: str | Sequence[str] | None = None, outputs: int | None = None) -> Any:
+        'The gradients of the inputs at the `wanted` positions of the RNN, GRU or LSTM that `layer` names. Gives gradients.'
     def ReduceL1(self, data: Any, axes: Any = None, *, keepdims: int | None = 1, noop_with_empty_axes: int | None = 0, name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:
         "ONNX's ReduceL1. Gives reduced."
     def ReduceL2(self, data: Any, axes: Any = None, *, keepdims: int | None = 1, noop_with_empty_axes: int | None = 0, name: str | Sequence[str] | None = None, outputs: int | None = None) -> Value:

@@ -10,6 +10,7 @@ import pytest
 
 import opruntime
 from opruntime.ir import Attribute, Parameter, Schema, registry, types
+from opruntime.ir.builder import own_operator
 from opruntime.tools import operator_index, operator_stub
 
 UNARY = Schema("", (Parameter("X"),), (Parameter("Y"),))
@@ -74,8 +75,10 @@ def test_a_program_keeps_a_name_that_a_built_in_took_later(ours, theirs):
     graph = applying(lambda b, x: b.Newer(x))
     assert graph.nodes[0].op.name != built_in.name
     assert run(graph) == run(opruntime.load(opruntime.to_onnx(graph))) == run(pickle.loads(pickle.dumps(graph))) == 11
-    inside = applying(eval("lambda b, x: b.Newer(x)", {"__name__": "opruntime.ops.newer"}))
+    inside = applying(lambda b, x: b.apply(built_in, [x], {})[0])
     assert run(inside) == run(pickle.loads(pickle.dumps(inside))) == 2
+    if ours == "opruntime":
+        assert run(applying(lambda b, x: own_operator(b, "Newer")(x))) == 2
 
 
 def test_a_pickled_node_gains_the_attributes_that_its_record_has_gained():
