@@ -68,8 +68,6 @@ class ProductCut(Cut[S, P]):
     prefetch_tiles: S
     prefetch_step: S
     prefetch_results: S
-    rows_offset: S | None = None
-    """Where in scratch a `TransposedProduct` copies each chunk of a."""
 
 
 class Chunk(NamedTuple):

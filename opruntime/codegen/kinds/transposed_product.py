@@ -4,8 +4,9 @@ Read in place, each step along the depth would be another cache line, and at the
 few sets. So a task first copies each chunk of its rows into scratch, in the order in which the tile reads it.
 """
 
-import dataclasses
+import numpy as np
 
+from opruntime.codegen.arguments import P, S
 from opruntime.codegen.kernel import Task
 from opruntime.codegen.kinds.product import Chunk, Product, ProductArguments, ProductCut, RowReader
 from opruntime.codegen.kinds.product_schedule import ProductSchedule
@@ -17,10 +18,15 @@ from opruntime.codegen.schedules import ceil_divide
 _STEPS = 8  # along the depth, that are copied together: so many lines fit in one set of the first level
 
 
+class TransposedCut(ProductCut[S, P]):
+    copy_offset: S
+    """Where in scratch each chunk of a is copied."""
+
+
 class TransposedProduct(Product):
     def _row_reader(self, k: Task, chunk: Chunk) -> RowReader:
-        cut, rows, item = k.cut(ProductCut), self.tile.rows, self.tile.dtype.itemsize
-        listed, copy = (k.scratch + cut.table_offset).of(I64), (k.scratch + cut.rows_offset).of(self.tile.dtype)
+        cut, rows, item = k.cut(TransposedCut), self.tile.rows, self.tile.dtype.itemsize
+        listed, copy = (k.scratch + cut.table_offset).of(I64), (k.scratch + cut.copy_offset).of(self.tile.dtype)
         depth = chunk.tap_count * chunk.length
         pitch = depth * rows + MOST_ROWS  # of a tile's copy, whose last store runs over
         with k.when(chunk.panel.equals(chunk.panels[0])):
@@ -63,8 +69,9 @@ class TransposedProduct(Product):
 
 
 class TransposedProductSchedule(ProductSchedule):
-    def _cut(self, machine: Machine, batch: int, rows: int, block: int, group: int) -> ProductCut:  # type: ignore[override]
+    def _cut(self, machine: Machine, batch: int, rows: int, block: int, group: int) -> ProductCut[int, np.ndarray]:
         cut = super()._cut(machine, batch, rows, block, group)
         offset, tiles = ceil_divide(cut.scratch, CACHE_LINE) * CACHE_LINE, ceil_divide(block, self.tile.rows)
         pitch = cut.tap_chunk * cut.depth_chunk * self.tile.rows + MOST_ROWS
-        return dataclasses.replace(cut, rows_offset=offset, scratch=offset + tiles * pitch * self.tile.dtype.itemsize)
+        scratch = offset + tiles * pitch * self.tile.dtype.itemsize
+        return TransposedCut(**vars(cut) | {"scratch": scratch}, copy_offset=offset)

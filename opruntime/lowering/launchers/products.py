@@ -245,9 +245,9 @@ class _OpenProduct:
         flops = 2 * self.target.size * tap_count * depth * tile.products_per_element
         return Launch(kernel, arguments, schedule, flops=flops, rows=by_rows)
 
-    def _variant(self, rows: _Walk) -> tuple[type[Product], type[ProductSchedule], Callable[..., ProductArguments]]:
+    def _variant(self, rows: _Walk) -> tuple[type[Product], type[ProductSchedule], Callable[..., Any]]:
         if self.b.starts is not None and isinstance(self.b.tile, IntegerTile):
-            own = {"starts": self.b.starts, "short_tile": ShortSumTile(self.b.tile)}
+            own: dict[str, Any] = {"starts": self.b.starts, "short_tile": ShortSumTile(self.b.tile)}
             return ShortSumProduct, ShortSumSchedule, functools.partial(ShortSumArguments, **own)
         if optimisations.PACKED_ROWS and self.a.strides[-1] not in (0, 1) and rows.strides(self.a)[-1] == 1:
             return TransposedProduct, TransposedProductSchedule, ProductArguments

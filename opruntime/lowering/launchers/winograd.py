@@ -126,7 +126,7 @@ def convolve(
     w = w if w.rank == 4 else w.along([None, 0, 1, 2])
     patch_shape = _patch_shape(form, windows, target.dims[:3])
     cells = _from_image(r, form, [each.image for each in form], x, [window.begin for window in windows], patch_shape)
-    sums = _cells(r, *cells.dims[:2], target.dims[-1])
+    sums = _cells(r, cells.dims[0], cells.dims[1], target.dims[-1])
     multiply(r, cells, _transform_weights(r, form, w), sums, rows_outermost=True)
     direct = DirectArguments(
         x=x, w=before_widening(r, w), windows=windows, inputs=x.dims[-1], multiplies_padding=int(multiplies_padding)
