@@ -58,7 +58,9 @@ def _next_member(
                 return None
         is_batched = any(own.groups != 1 for own in rows)
         saves_memory = all(readers[buffer] == 1 for buffer in passed)
-        stays_in_cache = sum(estimate(own.shared_bytes) for own in rows) <= machine.level2_bytes * 3 // 4
+        # Weights that overflow the second level a little are still cheaper to read again than a large tensor is.
+        shared, saved = sum(estimate(own.shared_bytes) for own in rows), sum(estimate(each.nbytes) for each in passed)
+        stays_in_cache = shared <= machine.level2_bytes * (1.5 if saved >= 4 * shared else 0.75)
         enough_rows = estimate(rows[0].groups * rows[0].count) >= _FEWEST_ROWS
         return position if is_batched or (saves_memory and stays_in_cache and enough_rows) else None
     return None

@@ -68,6 +68,8 @@ class ProductCut(Cut[S, P]):
     prefetch_tiles: S
     prefetch_step: S
     prefetch_results: S
+    row_step: S
+    """If not 0, the tiles after the first `prefetch_tiles` prefetch the rows of a that follow, in steps of this."""
 
 
 class Chunk(NamedTuple):
@@ -216,15 +218,22 @@ class Product(Kernel):
         return lambda count, sums, initial, table: k.call(tile, count, sums, initial, *rows_of(table), b, *prefetches())
 
     def _shares(self, k: Task, chunk: Chunk, following: Pointer) -> Callable[[], tuple[Expr, Expr]]:
-        """Each call of the tile prefetches its share of the chunk of b that follows: from an address, in steps."""
-        cut = k.cut(ProductCut)
-        span = chunk.tap_count * chunk.length * cut.prefetch_step
-        ahead = k.variable(following.address + chunk.rows[0] // self.tile.rows % cut.prefetch_tiles * span)
+        """Each call of the tile prefetches its share of what follows, from an address and in steps: of the next chunk
+        of b, or once that is done, of the next block of rows.
+        """
+        cut, depth = k.cut(ProductCut), chunk.tap_count * chunk.length
+        share = k.select(cut.row_step > 0, 0, chunk.rows[0] // self.tile.rows % cut.prefetch_tiles)
+        ahead, step = k.variable(following.address + share * depth * cut.prefetch_step), k.variable(cut.prefetch_step)
+        rows = (k.scratch + cut.table_offset).of(I64)[0] + cut.block * depth * self.tile.dtype.itemsize
+        rows += chunk.panel * (cut.block // self.tile.rows - cut.prefetch_tiles) * depth * cut.row_step
+        left = k.variable(k.select(cut.row_step > 0, cut.prefetch_tiles, 0))
 
         def next_share() -> tuple[Expr, Expr]:
-            start = ahead.value
-            ahead.value = start + span
-            return start, cut.prefetch_step
+            start, own = ahead.value, step.value
+            left.value -= 1
+            turns = left.value.equals(0)
+            ahead.value, step.value = k.select(turns, rows, start + depth * own), k.select(turns, cut.row_step, own)
+            return start, own
 
         return next_share
 

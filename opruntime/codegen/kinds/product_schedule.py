@@ -25,6 +25,8 @@ class ProductSchedule(RowwiseSchedule):
     depth: Count
     columns: Count
     a_step: Count
+    has_dense_rows: bool = False
+    """Whether each row of a ends where the next begins."""
 
     def cut(self, machine: Machine, threads: int) -> BoundCut:
         batch, rows, taps, depth, columns = self.batch, self.rows, self.taps, self.depth, self.columns
@@ -83,6 +85,13 @@ class ProductSchedule(RowwiseSchedule):
         prefetch_tiles = ceil_divide(
             rows if one_chunk and group == 1 and not rows_major else min(block, rows), tile.rows
         )
+        # But a small b stays in cache from block to block, and then it is a that comes from memory.
+        row_step, fewest = 0, ceil_divide(self._b_row_bytes(), CACHE_LINE)
+        is_small = rows_major and panels * depth * self._b_row_bytes() <= 2 * machine.level2_bytes and blocks > 2
+        fits_twice = block * depth * item <= machine.level2_bytes // 4
+        if self.has_dense_rows and one_chunk and groups == 1 and is_small and fits_twice and block > fewest * tile.rows:
+            prefetch_tiles, calls = fewest, panels * (block // tile.rows - fewest)
+            row_step = min(CACHE_LINE, ceil_divide(block * item, calls))
         sums_bytes = (tile.rows if one_chunk else group * block) * tile.width * item
         scratch, floats_offset = sums_bytes + tap_chunk * block * 8, 0
         if self._writes_floats(block):
@@ -106,6 +115,7 @@ class ProductSchedule(RowwiseSchedule):
             tap_chunk=tap_chunk,
             depth_chunk=depth_chunk,
             prefetch_tiles=prefetch_tiles,
+            row_step=row_step,
             prefetch_step=min(CACHE_LINE, ceil_divide(self._b_row_bytes(), prefetch_tiles)),
             prefetch_results=int(one_chunk and taps * depth <= _SHORT_DEPTH),
         )

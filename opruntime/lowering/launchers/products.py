@@ -241,6 +241,7 @@ class _OpenProduct:
             depth=depth,
             columns=columns,
             a_step=a.strides[-1],
+            has_dense_rows=tap_count == 1 and a.strides[-1] == 1 and rows.strides(a) == [depth],
         )
         flops = 2 * self.target.size * tap_count * depth * tile.products_per_element
         return Launch(kernel, arguments, schedule, flops=flops, rows=by_rows)
