@@ -1,8 +1,16 @@
 """Operations on 64-bit words that threads share. All threads see them in one order."""
 
+import ctypes
+from collections.abc import Callable
 from typing import Any
 
 from opruntime.codegen.language import I64, Expr, Function, Pointer
+from opruntime.kernels import system
+
+LINE = 16
+"""Words between two that different threads write: two cache lines, since processors fetch them in pairs."""
+
+_PATIENT_SPINS = 2_000  # then the awaited thread has probably lost its core, and is given this one
 
 
 def load(word: Pointer) -> Expr:
@@ -30,3 +38,17 @@ def pause(k: Function) -> None:
         k.intrinsic("x86.sse2.pause", None)
     else:
         k.intrinsic("aarch64.isb", None, "i32 15")
+
+
+def yielder() -> int:
+    """The address of the system's function that yields the core."""
+    return ctypes.cast(system.yielder(), ctypes.c_void_p).value or 0
+
+
+def wait_until(k: Function, yielder: Expr, ready: Callable[[], Expr]) -> None:
+    spins = k.variable(0)
+    with k.repeat(lambda: ~ready()):
+        pause(k)
+        spins.value += 1
+        with k.when(spins.value > _PATIENT_SPINS):
+            k.call(yielder)

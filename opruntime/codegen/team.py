@@ -9,7 +9,6 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +18,10 @@ from opruntime.codegen import atomics, compiler
 from opruntime.codegen.kernel import ADDRESS, LENGTH, TASKS, Routine
 from opruntime.codegen.language import I64, Expr, Function, Pointer
 from opruntime.codegen.machine import Machine
-from opruntime.kernels import memory, pool, system
+from opruntime.kernels import memory, pool
 
 MOST_THREADS = 256
-_LINE = 16  # words; two cache lines, since processors fetch them in pairs
+_LINE = atomics.LINE
 
 # The words that the team shares. Those that different threads write at the same time have lines of their own.
 _OPEN = 0  # the epoch of the table that workers may join, or 0
@@ -38,16 +37,6 @@ _YIELD = _JOB + 9  # the address of the system's function that yields the core
 _CURSORS = 5 * _LINE  # a line for each member, with the next task of its range
 
 _IDLE_SPINS = 20_000  # some 400 microseconds: long enough to bridge the NumPy steps and calls between two tables
-_PATIENT_SPINS = 2_000  # then the awaited thread has probably lost its core, and is given this one
-
-
-def _wait_until(k: Function, team: Pointer, ready: Callable[[], Expr]) -> None:
-    spins = k.variable(0)
-    with k.repeat(lambda: ~ready()):
-        atomics.pause(k)
-        spins.value += 1
-        with k.when(spins.value > _PATIENT_SPINS):
-            k.call(team[_YIELD])
 
 
 def _work(k: Function, team: Pointer, member: Expr) -> None:
@@ -75,7 +64,7 @@ def _work(k: Function, team: Pointer, member: Expr) -> None:
         with k.when(finished.value > 0):
             atomics.add(team + _DONE, finished.value)
         first.value += tasks
-        _wait_until(k, team, lambda: atomics.load(team + _DONE) >= first.value)
+        atomics.wait_until(k, team[_YIELD], lambda: atomics.load(team + _DONE) >= first.value)
         place.value += record[LENGTH] * 8
 
 
@@ -96,7 +85,7 @@ class Lead(Routine):
         atomics.store(team + _OPEN, team[_EPOCH])
         _work(k, team, k.index(0))
         atomics.store(team + _OPEN, 0)
-        _wait_until(k, team, lambda: atomics.load(team + _BUSY).equals(0))
+        atomics.wait_until(k, team[_YIELD], lambda: atomics.load(team + _BUSY).equals(0))
 
 
 @dataclass(frozen=True)
@@ -161,7 +150,7 @@ class _Team:
         self.ticket = -1
         array = memory.permanent((_CURSORS + MOST_THREADS * _LINE) * 8).view(np.int64)
         array[:] = 0
-        array[_YIELD] = ctypes.cast(system.yielder(), ctypes.c_void_p).value or 0
+        array[_YIELD] = atomics.yielder()
         self.words, self.address = array.data, array.ctypes.data
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import opruntime
+from opruntime.codegen import machine
 from tests.support import assert_close, assert_tiers_agree, make_graph, normal, run, run_graph
 
 pytestmark = pytest.mark.usefixtures("generated")
@@ -110,6 +111,34 @@ def test_gradients_of_one_row_from_one_output(name, attributes):
     case = layer(name, 9, 1, 32, complete=False, fed=True, direction="reverse", **attributes)
     outputs = slice(0, 1) if attributes else slice(-1, None)
     assert check_gradients(*case, outputs=outputs) == ["Recurrence", "ReverseRecurrence"]
+
+
+@pytest.mark.parametrize(("name", "attributes"), CELLS)
+@pytest.mark.parametrize(("batch", "direction"), [(1, "forward"), (3, "bidirectional")])
+def test_threads_share_the_columns_of_a_few_rows(name, attributes, batch, direction):
+    case = layer(name, 9, batch, 267, lengths=np.int32([7, 0, 9][:batch]), direction=direction, **attributes)
+    graph, feeds = make_graph(*case)
+    graph = opruntime.grad(graph, of=["y0", "y1"], wrt=list(feeds))
+    alone, session = opruntime.Session(graph, threads=1).run(None, feeds), opruntime.Session(graph, threads=5)
+    assert_close(alone, run_graph(graph, feeds), 2e-5)
+    for _ in range(5):
+        assert all(map(np.array_equal, session.run(None, feeds), alone))
+    (launch,) = (each for each in session._plans(feeds)[0].plan.launches if each.kernel_name == "Recurrence")
+    assert launch.call.schedule.cut(machine.current(), 5).shares > 1
+
+
+def test_a_layer_in_a_loop_starts_each_turn_afresh():
+    function, x, *_ = layer("LSTM", 9, 1, 128, complete=False)
+
+    def repeated(b, xs):
+        body = b.subgraph()
+        last = function(body, body.input("x", np.float32, x.shape))[1]
+        return b.Scan(xs, body=body.build(last), num_scan_inputs=1)
+
+    graph, feeds = make_graph(repeated, np.stack([x, -x, 2 * x]))
+    session = opruntime.Session(graph, threads=2)
+    assert "Repeat(" in session.explain(feeds)
+    assert_close(session.run(None, feeds), run_graph(graph, feeds))
 
 
 def test_a_gradient_that_is_not_generated_takes_the_expansion():

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from opruntime.codegen import lockstep
 from opruntime.codegen.kinds.recurrence.forward import Recurrence, RecurrenceArguments
-from opruntime.codegen.kinds.recurrence.steps import ACTIVATIONS, StepsSchedule, Tape
-from opruntime.codegen.language import BOOL, F32, I32
+from opruntime.codegen.kinds.recurrence.steps import ACTIVATIONS, PLANES, StepsSchedule, Tape
+from opruntime.codegen.kinds.tile import Tile
+from opruntime.codegen.language import BOOL, F32, I32, I64
 from opruntime.codegen.machine import CACHE_LINE
 from opruntime.codegen.recipes import FirstEntries
 from opruntime.ir import Node, Value, dims
@@ -123,6 +125,7 @@ def forward(r: Lowering, problem: Problem, keeps_tape: bool) -> Forward:
     projected = _project(r, x, given.W, bias)
     reset_bias = given.B and given.B.slice(1, 2 * rows - hidden, hidden)
     tape = Tape[Dim, View](gates=projected, hidden=r.allocate(F32, y.dims), inner=r.allocate(F32, y.dims))
+    planes, progress = working_memory(r, weights.tile, count, batch, hidden)
     arguments = RecurrenceArguments(
         tile=weights.tile,
         steps=steps,
@@ -132,6 +135,8 @@ def forward(r: Lowering, problem: Problem, keeps_tape: bool) -> Forward:
         weights=weights.view,
         lengths=given.sequence_lens and r.dense(given.sequence_lens),
         tape=tape if keeps_tape else None,
+        planes=planes,
+        progress=progress,
         projected=projected,
         y=y,
         initial=[or_zeros(r, state, (count, batch, hidden)) for state in initial],
@@ -141,12 +146,22 @@ def forward(r: Lowering, problem: Problem, keeps_tape: bool) -> Forward:
     cell: Any = "linear_gru" if problem.is_linear else layer.name.lower()
     is_ragged = dims.exact_quotient(hidden, weights.tile.lanes) is None
     kernel = Recurrence(weights.tile, cell, problem.activations, given.sequence_lens is not None, is_ragged, keeps_tape)
-    schedule = StepsSchedule(tile=weights.tile, directions=count, steps=steps, batch=batch, hidden=hidden)
+    schedule = StepsSchedule(
+        tile=weights.tile, gates=layer.gates, directions=count, steps=steps, batch=batch, hidden=hidden
+    )
     y.buffer.may_be_constant = False  # a length out of range is a fault, which only a run can report
     launch = Launch(kernel, arguments, schedule, flops=2 * y.size * rows)
     read: list[Any] = [projected, weights.view, *arguments.initial, *filter(None, [arguments.lengths, arguments.bias])]
-    r.launch(launch, [y, *finals, *(vars(tape).values() if keeps_tape else ())], read)
+    r.launch(launch, [y, *finals, planes, progress, *(vars(tape).values() if keeps_tape else ())], [*read, progress])
     return Forward(kernel, arguments, schedule)
+
+
+def working_memory(r: Lowering, tile: Tile, directions: Dim, batch: Dim, hidden: Dim) -> tuple[View, View]:
+    """The `planes` and `progress` of one launch, which writes both and reads the second."""
+    pitch = dims.ceil_divide(hidden, tile.width) * tile.width + tile.lanes  # rows should not share their cache sets
+    progress = r.allocate(I64, [directions * lockstep.WORDS])
+    r.compute(Pending(scalar(0, I64), progress.dims), progress)
+    return r.allocate(F32, (directions, PLANES, batch, pitch)), progress
 
 
 def or_zeros(r: Lowering, view: View | None, sizes: Sequence[Dim]) -> View:

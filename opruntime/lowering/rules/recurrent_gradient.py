@@ -6,6 +6,7 @@ from typing import Any
 from opruntime.codegen.kinds.recurrence.backward import RESET_PRODUCT, ReverseRecurrence, ReverseRecurrenceArguments
 from opruntime.codegen.language import F32, I32
 from opruntime.codegen.recipes import Progression
+from opruntime.codegen.schedules import parts_of
 from opruntime.ir import Node
 from opruntime.ir.dims import Dim
 from opruntime.lowering.context import Lowering
@@ -23,6 +24,7 @@ from opruntime.lowering.rules.recurrent import (
     padded_rows,
     problem_of,
     why_not,
+    working_memory,
 )
 from opruntime.lowering.views import View
 from opruntime.ops.recurrent.gradient import split_inputs
@@ -58,6 +60,7 @@ def _run_backwards(r: Lowering, problem: Problem, seeds: Sequence[View | None]) 
     kernel, ahead, schedule = forward(r, problem, True)
     (dy, *d_finals), gates, hidden = seeds, problem.layer.gates, ahead.hidden
     weights = pack(r, r.view(problem.inputs.R).split(1, gates, hidden), batch_rank=2)
+    planes, progress = working_memory(r, ahead.tile, schedule.directions, ahead.batch, hidden)
     arguments = ReverseRecurrenceArguments[Any, Any](
         tile=ahead.tile,
         steps=ahead.steps,
@@ -67,6 +70,8 @@ def _run_backwards(r: Lowering, problem: Problem, seeds: Sequence[View | None]) 
         weights=weights.view,
         lengths=ahead.lengths,
         tape=ahead.tape,
+        planes=planes,
+        progress=progress,
         y=or_zeros(r, dy and dy.permute([2, 1, 0, 3] if problem.batch_first else [1, 0, 2, 3]), ahead.y.dims),
         gates=padded_rows(r, (*ahead.y.dims[:3], (gates + problem.is_linear) * hidden)),
         final=[or_zeros(r, d and d.permute(problem.state_axes), y.dims) for d, y in zip(d_finals, ahead.final)],
@@ -74,7 +79,9 @@ def _run_backwards(r: Lowering, problem: Problem, seeds: Sequence[View | None]) 
     )
     reverse = ReverseRecurrence(kernel.tile, kernel.cell, kernel.activations, kernel.has_lengths, kernel.is_ragged)
     launch = Launch(reverse, arguments, schedule, flops=2 * ahead.y.size * gates * hidden)
-    r.launch(launch, [arguments.gates, *arguments.initial])
+    results = [arguments.gates, *arguments.initial, planes]
+    written = {view.buffer for view in results}
+    r.launch(launch, [*results, progress], [view for view in parts_of(arguments, View) if view.buffer not in written])
     return arguments
 
 

@@ -85,7 +85,7 @@ class _Forward(Stepper):
         fetched = [*((self.args.projected, gate) for gate in gates), (self.args.y, 0)]
         if self.keeps_tape:
             fetched += [(self.tape.hidden, 0), (self.tape.inner, 0)][: 1 + (self.kernel.cell != "rnn")]
-        return self.products(dict.fromkeys(gates, state), self.cut.pitch, fetched)
+        return self.products(dict.fromkeys(gates, state), self.pitch, fetched)
 
     def _gate(self, gate: int, spot: Spot, activation: int, recurrent: Expr) -> Expr:
         value = self.activations[activation].apply(self.read(self.args.projected, spot, gate) + recurrent)

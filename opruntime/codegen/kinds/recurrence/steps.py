@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from opruntime.codegen import functions
+from opruntime.codegen import atomics, functions, lockstep
 from opruntime.codegen.arguments import Address, Arguments, P, S
 from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.kinds.tile import Tile
@@ -24,7 +24,8 @@ ACTIVATIONS = {
     "Tanh": Activation(functions.tanh, lambda y, dy: dy * (1.0 - y * y)),
     "Relu": Activation(lambda x: x.k.at_least(x, 0), lambda y, dy: y.k.select(y > 0.0, dy, 0)),
 }
-_PLANES = 4  # of scratch, each [rows, pitch]
+PLANES = 4
+_SHARE_CYCLES = 4_000  # the least work in a step that is worth the wait for another thread
 _MOST_ROWS = 64  # in a task, so that its states stay in cache beside the weights
 
 
@@ -53,6 +54,10 @@ class StepsArguments(Arguments[S, P]):
     lengths: P | None
     """Dense, and only read with `has_lengths`."""
     tape: Tape[S, P] | None
+    planes: P
+    """[direction, plane, row], in whole panels: the states between steps."""
+    progress: P
+    """[direction]: zeros, for `lockstep`."""
 
 
 class StepsKernel(Kernel):
@@ -67,34 +72,44 @@ class StepsKernel(Kernel):
 class StepsCut(Cut[S, P]):
     block: S
     blocks: S
+    shares: S
     panels: S
-    pitch: S
+    share_panels: S
     tile_rows: S
+    yielder: S
 
 
 class StepsSchedule(Schedule):
     tile: Tile
+    gates: int
     directions: Count
     steps: Count
     batch: Count
     hidden: Count
 
     def cut(self, machine: Machine, threads: int) -> BoundCut:
-        """Every task reads all the weights at every step, so there are only as many as keep the threads busy."""
-        directions, batch, hidden = self.directions, self.batch, self.hidden
-        cycles = directions * self.steps * batch * hidden * hidden / self.tile.lanes
-        shares = ceil_divide(min(threads, task_count(cycles, threads)), directions)
-        block = ceil_divide(batch, shares * ceil_divide(batch, shares * _MOST_ROWS))
-        blocks, panels = ceil_divide(batch, block), ceil_divide(hidden, self.tile.width)
-        pitch = panels * self.tile.width + self.tile.lanes  # rows should not share their cache sets
+        """A task with rows of its own reads all the weights at every step, so few rows are cut by columns instead."""
+        directions, batch, hidden, tile = self.directions, self.batch, self.hidden, self.tile
+        panels, row_cycles = ceil_divide(hidden, tile.width), hidden * hidden / tile.lanes
+        worthwhile = int(self.gates * row_cycles * ceil_divide(batch, 2) // _SHARE_CYCLES)
+        shares = min(threads // directions, panels, worthwhile, lockstep.MOST_SHARES)
+        if shares > 1 and batch <= tile.rows:
+            block = batch
+        else:
+            cycles = directions * self.steps * batch * row_cycles
+            shares, parts = 1, ceil_divide(min(threads, task_count(cycles, threads)), directions)
+            block = ceil_divide(batch, parts * ceil_divide(batch, parts * _MOST_ROWS))
+        blocks, share_panels = ceil_divide(batch, block), ceil_divide(panels, shares)
+        shares = ceil_divide(panels, share_panels)
         return StepsCut(
-            tasks=directions * blocks,
-            scratch=_PLANES * block * pitch * F32.itemsize,
+            tasks=directions * blocks * shares,
             block=block,
             blocks=blocks,
+            shares=shares,
             panels=panels,
-            pitch=pitch,
-            tile_rows=ceil_divide(block, ceil_divide(block, self.tile.rows)),
+            share_panels=share_panels,
+            tile_rows=ceil_divide(block, ceil_divide(block, tile.rows)),
+            yielder=atomics.yielder(),
         )
 
 
@@ -113,10 +128,15 @@ class Stepper:
         self.k, self.kernel, self.lanes = k, kernel, kernel.tile.lanes
         self.shared, self.cut = k.arguments(StepsArguments), k.cut(StepsCut)
         self.tape: Tape = self.shared.tape  # type: ignore[assignment]
-        self.direction, block = k.unravel(k.task, [0, self.cut.blocks])
+        self.direction, block, share = k.unravel(k.task, [0, self.cut.blocks, self.cut.shares])
         self.first_row, stop = k.share(self.shared.batch, self.cut.block, block)
         self.rows = stop - self.first_row
-        self.planes = [k.scratch.of(F32) + self.cut.block * self.cut.pitch * plane for plane in range(_PLANES)]
+        planes, progress = self.shared.planes, self.shared.progress
+        self.pitch = planes.strides[2]
+        first = planes.of(F32) + (self.direction * planes.strides[0] + self.first_row * self.pitch)
+        self.planes = [first + planes.strides[1] * plane for plane in range(PLANES)]
+        words = progress.of(I64) + self.direction * lockstep.WORDS
+        self._lockstep = lockstep.Lockstep(k, words, self.cut.shares, share, self.cut.yielder)
         self.activations = [ACTIVATIONS[name] for name in kernel.activations]
         self.state_count = 2 if kernel.cell == "lstm" else 1
 
@@ -133,8 +153,16 @@ class Stepper:
 
     @contextlib.contextmanager
     def every_spot(self) -> Iterator[Spot]:
-        with self.k.loop(0, self.rows) as row, self.k.loop(0, self.shared.hidden, self.lanes) as column:
-            yield self._spot(row, column)
+        k, width = self.k, self.kernel.tile.width
+        with self._own_panels() as (low, high), k.loop(0, self.rows) as row:
+            stop = k.at_most(high * width, self.shared.hidden)
+            with k.loop(low * width, stop, self.lanes) as column:
+                yield self._spot(row, column)
+
+    @contextlib.contextmanager
+    def _own_panels(self) -> Iterator[tuple[Expr, Expr]]:
+        with self._lockstep.phase() as share:
+            yield self.k.share(self.cut.panels, self.cut.share_panels, share)
 
     @contextlib.contextmanager
     def products(
@@ -144,11 +172,15 @@ class Stepper:
 
         `fetched` are the tensors and gates that the loop's body goes on to touch.
         """
-        k, tile, hidden, panels = self.k, self.kernel.tile, self.shared.hidden, self.cut.panels
+        k, tile, hidden = self.k, self.kernel.tile, self.shared.hidden
         sums, strides = [k.array(tile.rows * tile.width, F32) for _ in left], self.shared.weights.strides[:3]
-        with k.loop(0, panels) as turn, k.loop(0, self.rows, self.cut.tile_rows) as first:
+        with (
+            self._own_panels() as (low, high),
+            k.loop(low, high) as turn,
+            k.loop(0, self.rows, self.cut.tile_rows) as first,
+        ):
             # Going to and fro starts each step with the weights that are still in cache.
-            panel = k.select(self.is_odd, panels - 1 - turn, turn)
+            panel = k.select(self.is_odd, low + high - 1 - turn, turn)
             count, start = k.at_most(self.rows - first, self.cut.tile_rows), panel * tile.width
             with k.loop(first, first + count) as row:
                 for tensor, gate in fetched:
@@ -208,10 +240,10 @@ class Stepper:
         self.at_step(tensor, spot, gate).store(value, spot.mask)
 
     def kept(self, plane: Pointer, spot: Spot) -> Expr:
-        return (plane + (spot.row * self.cut.pitch + spot.column)).load(self.lanes)
+        return (plane + (spot.row * self.pitch + spot.column)).load(self.lanes)
 
     def keep(self, plane: Pointer, spot: Spot, value: Expr) -> None:
-        (plane + (spot.row * self.cut.pitch + spot.column)).store(value)
+        (plane + (spot.row * self.pitch + spot.column)).store(value)
 
     def length(self, spot: Spot) -> Expr:
         assert self.shared.lengths is not None
