@@ -15,6 +15,7 @@ from typing import Any
 
 from opruntime.ir import Builder, Graph, Node, TensorType, Value, own_operator, registry, types
 from opruntime.ir.rewriting import rewrite
+from opruntime.lazy import cached_property
 from opruntime.ops.common import cast
 from opruntime.ops.elementwise.common import finite_or_zero
 
@@ -92,7 +93,7 @@ class Forms:
         stable = Expression(functools.partial(_root, node), *node.operands)
         return Form(stable, self._ancestors(node.operands[0], self._degrees.__contains__), is_root=True)
 
-    @functools.cached_property
+    @cached_property
     def _producers(self) -> dict[Value, Node]:
         return {value: node for node in self._nodes for value in node.outputs}
 
@@ -196,7 +197,7 @@ class Forms:
 
     # Sums of powers
 
-    @functools.cached_property
+    @cached_property
     def _degrees(self) -> dict[Value, float]:
         """For each value that is a sum of powers and never negative, the lowest power with which it reaches zero."""
         degrees: dict[Value, float] = {}

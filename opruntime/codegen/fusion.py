@@ -5,7 +5,6 @@ A fusion works over a space of positions, with vectors along the last axis. On a
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -17,6 +16,7 @@ from opruntime.codegen.arguments import Arguments, P, S
 from opruntime.codegen.kernel import Task
 from opruntime.codegen.language import F64, I32, I64, Expr, Pointer
 from opruntime.codegen.structs import Struct
+from opruntime.lazy import cached_property
 
 Access = Literal["fixed", "dense", "strided"]
 
@@ -48,7 +48,7 @@ class Fusion(Struct):
     operands: tuple[Operand, ...]
     instructions: tuple[Instruction, ...]
 
-    @functools.cached_property
+    @cached_property
     def cycles(self) -> int:
         """About how long one vector takes."""
         return sum(8 if each.op in COSTLY else 2 if each.op in ("load", "store") else 1 for each in self.instructions)

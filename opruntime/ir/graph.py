@@ -16,6 +16,7 @@ from opruntime.ir.array_methods import ArrayMethods
 from opruntime.ir.dims import Dim
 from opruntime.ir.packed import PackedArray, stored
 from opruntime.ir.types import HALVES, STRING, TensorType, Type
+from opruntime.lazy import cached_property
 
 if TYPE_CHECKING:
     from opruntime.ir.builder import Builder
@@ -252,7 +253,7 @@ class Graph:
     captures: tuple[tuple[Value, Value], ...] = ()
     """For a subgraph that no node holds yet: each outer value that it reads, with its stand-in here."""
 
-    @functools.cached_property
+    @cached_property
     def constants(self) -> tuple[Value, ...]:
         used = [value for node in self.nodes for value in node.operands] + list(self.outputs)
         return tuple(dict.fromkeys(value for value in used if value.is_constant))
@@ -272,7 +273,7 @@ class Graph:
         """The graph with new data in the named weights. Each array has the old one's dtype and shape."""
         return providers.with_weights(self, weights)
 
-    @functools.cached_property
+    @cached_property
     def arrays(self) -> Sequence[np.ndarray]:
         """The data of all constants and defaults, those of subgraphs too, in a fixed order."""
         own = [*(stored(x.contents) for x in self.constants if x.contents is not None), *self.defaults.values()]
@@ -309,7 +310,7 @@ class Graph:
                 own.update({field: getattr(built, field) for field in self.__dataclass_fields__})
             return object.__getattribute__(self, name)
 
-    @functools.cached_property
+    @cached_property
     def values(self) -> Mapping[str, Value]:
         computed = (value for node in self.nodes for value in node.outputs)
         return {value.name: value for value in (*self.inputs, *self.constants, *computed)}

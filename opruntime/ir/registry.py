@@ -13,6 +13,7 @@ from typing import Any, Literal
 from opruntime import providers
 from opruntime.errors import Error, did_you_mean
 from opruntime.ir.schema import Attribute, Parameter, Schema
+from opruntime.lazy import cached_property
 
 OWN_DOMAIN = "opruntime"
 
@@ -154,7 +155,7 @@ class Operator:
         if self.kernel is None and (prepare := self.prepare) is not None:
             object.__setattr__(self, "kernel", lambda *arrays, **attributes: prepare(**attributes)(*arrays))
 
-    @functools.cached_property
+    @cached_property
     def schema(self) -> Schema:
         if self.signature is not None:
             return self.signature
@@ -171,7 +172,7 @@ class Operator:
         attributes = {**standard.attributes, **self.attributes}
         return dataclasses.replace(standard, inputs=inputs, outputs=outputs, attributes=attributes)
 
-    @functools.cached_property
+    @cached_property
     def is_available(self) -> bool:
         """False for a standard operator that the installed onnx package lacks."""
         from opruntime.ir import onnx_defs

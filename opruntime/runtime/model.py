@@ -17,6 +17,7 @@ from opruntime.ir import Graph, Value, types
 from opruntime.ir.dims import Atom
 from opruntime.ir.pickling import FOR_THIS_VERSION
 from opruntime.kernels import digests, mapped_files, memory, references
+from opruntime.lazy import cached_property
 from opruntime.runtime.plan.constants import Constants
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class Model:
     def defaults(self) -> Mapping[str, np.ndarray]:
         return {**self.graph.defaults, **self._bound}
 
-    @functools.cached_property
+    @cached_property
     def weights(self) -> list[np.ndarray]:
         return [*self.graph.arrays, *self._bound.values()]
 
@@ -45,7 +46,7 @@ class Model:
         for file in self._files:
             file.check()
 
-    @functools.cached_property
+    @cached_property
     def _files(self) -> list[mapped_files.MappedFile]:
         return mapped_files.mapped_under(self.weights)
 
@@ -77,7 +78,7 @@ class Model:
         settings = limits.tensor_bytes, limits.folded_bytes, limits.nesting_depth
         return "p" + hashlib.sha256(repr((cache.version(), self._fingerprint, settings, key)).encode()).hexdigest()
 
-    @functools.cached_property
+    @cached_property
     def _fingerprint(self) -> str | None:
         """Equal only for graphs that compute the same, under the same names. None if plans are not to be cached."""
         if self.graph.digest is not None and not self._bound:

@@ -23,6 +23,7 @@ from opruntime.ir import Builder, Graph, Node, TensorType, collector
 from opruntime.ir.dims import symbols_in
 from opruntime.ir.graph import needed_nodes
 from opruntime.ir.rewriting import expand_node
+from opruntime.lazy import cached_property
 from opruntime.runtime.executor import context
 from opruntime.runtime.executor.context import BeyondKernelError, Chosen, PlanDoesNotApplyError, Resources, Watch
 from opruntime.runtime.executor.executable import Executable
@@ -131,7 +132,7 @@ class Program:
             self._fall_back(reason)
         return self._execute(reference, inputs, watch, for_caller, reason)
 
-    @functools.cached_property
+    @cached_property
     def _tiny(self) -> str:
         return f"every tensor has fewer than {TINY:,} elements, so compiling would cost more than it saves"
 
@@ -320,7 +321,7 @@ class _Body:
             if value.name not in self._bound
         ]
 
-    @functools.cached_property
+    @cached_property
     def program(self) -> Program:
         return _whole_program(self._graph, self._bound, self._settings, self._title)
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from opruntime.errors import Error
 from opruntime.ir import Graph
+from opruntime.lazy import cached_property
 from opruntime.runtime import Session
 from opruntime.training.step_graph import Inputs, gradient_graph, inference_graph
 
@@ -41,11 +42,11 @@ class Engine:
             self._backward[segments] = self.session_for(("gradients", self.inputs, self._tuned, segments), build)
         return self._backward[segments]
 
-    @functools.cached_property
+    @cached_property
     def loss(self) -> Session:
         return self.session_for(("loss", self.inputs), functools.partial(inference_graph, self._objective, self.inputs))
 
-    @functools.cached_property
+    @cached_property
     def forward(self) -> Session:
         return self._source._beside(inference_graph(self._model, self.inputs))
 

@@ -80,7 +80,8 @@ class CrossEntropy(BuiltInLoss):
         last = prediction.producer
         is_softmax = last is not None and last.op.name == "Softmax" and last.attrs["axis"] % prediction.rank == axis
         scores = widen(b, last.operands[0] if last and is_softmax else prediction)
-        scores = b.After(scores, scores)  # or the backward pass would recompute them from a product without its bias
+        # Otherwise the backward pass would recompute them from a product without its bias.
+        scores = own_operator(b, "After")(scores, scores)
         classes = b.Squeeze(int_vector(b, [size_of(b, scores, axis)]), [0])
         along = [-1, *[1] * (scores.rank - axis - 1)]
         listed = None

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import numbers
 import signal
@@ -20,6 +19,7 @@ from opruntime.ir.packed import PackedArray, stored
 from opruntime.ir.rewriting import rewrite
 from opruntime.kernels import ranks
 from opruntime.kernels.precision import accumulator
+from opruntime.lazy import cached_property
 from opruntime.passes.weights import with_data
 from opruntime.runtime.feeds import USAGE, convert
 from opruntime.training import checkpoint, selection
@@ -161,7 +161,7 @@ class Trainer:
             )
         self._state = state
 
-    @functools.cached_property
+    @cached_property
     def _frozen_fingerprint(self) -> int:
         changing, weights = self._current, _numeric_weights(self._objective.graph)
         return checkpoint.fingerprint({name: array for name, array in weights.items() if name not in changing})

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import signal
 import sys
 import time
 import weakref
@@ -167,7 +168,10 @@ def test_after_compile_a_start_imports_neither_onnx_nor_llvm_nor_the_planner(tmp
     assert run_script(script, **environment) == "(160,)\n[]\n"
 
 
-def test_ctrl_c_in_a_weak_references_callback_is_not_lost():
+def test_ctrl_c_in_a_weak_references_callback_is_not_lost(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupt(_):
         raise KeyboardInterrupt
 

@@ -1,5 +1,6 @@
 """One session among threads and processes, and what it leaves behind."""
 
+import concurrent.futures
 import copy
 import gc
 import os
@@ -12,6 +13,7 @@ import pytest
 
 import opruntime
 from opruntime.ir import Metadata
+from opruntime.lazy import cached_property
 from tests.codegen.moves import random_graph
 from tests.runtime.models import layer, layer_result, rows, run_script
 from tests.support import assert_close, normal
@@ -159,3 +161,15 @@ def test_a_deep_chain_pickles_plans_and_differentiates_without_recursion(kernels
         y = -y
     graph = pickle.loads(pickle.dumps(opruntime.grad(b.build(y=y), of="y", wrt="x")))
     assert_close(opruntime.Session(graph, kernels=kernels).run(None, {"x": [1.0, 2.0]}), [[1, 2], [1, 1]])
+
+
+def test_a_cached_property_that_one_thread_is_computing_holds_up_no_other():
+    class Lazy:
+        @cached_property
+        def value(self):
+            return self is second or other.submit(lambda: second.value).result(timeout=60)
+
+    first, second = Lazy(), Lazy()
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        assert first.value is True
+    assert vars(first) == vars(second) == {"value": True}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opruntime.kernels import memory
+from opruntime.lazy import cached_property
 
 _LARGEST_LITERAL = 64
 """Bytes. A constant this small is a number or a shape, and is written into the plan."""
@@ -75,7 +75,7 @@ class Constants:
         array.flags.writeable = False
         return array
 
-    @functools.cached_property
+    @cached_property
     def _extents(self) -> list[tuple[int, int, int]]:
         """Where the weights lie, in order. One with gaps is left out, since the gaps are not its own."""
         extents = [(0, 0, -1)]

@@ -5,13 +5,13 @@ output, is *resident*: a view of that buffer, so that a run writes only its new 
 """
 
 import collections
-import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from opruntime.ir import Node, TensorType, Value, dims
 from opruntime.ir.dims import Dim, symbols_in
 from opruntime.ir.graph import needed_nodes
+from opruntime.lazy import cached_property
 from opruntime.lowering import optimisations
 from opruntime.lowering.rules.caches import Overwrite, evicts, growth_axis, overwrite_of
 from opruntime.runtime.planner.simplifying import Simplified
@@ -100,7 +100,7 @@ class Caches:
     def _has_one_reader_each(self, values: Sequence[Value]) -> bool:
         return all(self._readers[value] == 1 for value in values)
 
-    @functools.cached_property
+    @cached_property
     def _readers(self) -> collections.Counter[Value]:
         nodes = needed_nodes(self._graph.nodes, self._graph.outputs)
         read = (value for node in nodes if not all(map(follows_sizes, node.outputs)) for value in node.operands)
