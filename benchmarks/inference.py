@@ -20,7 +20,7 @@ def measure(name: str, quick: bool) -> Row:
 
 
 BENCHMARKS = (
-    command.Benchmark("Models", "geometric mean ≥ 1.35× with AVX2 and 1.5× with AVX-512, none below 1.1×", MAIN_MODELS, measure),
+    command.Benchmark("Models", "mean ≥ 1.35× with AVX2, ≥ 1.5× with AVX-512, none below 1.1×", MAIN_MODELS, measure),
     command.Benchmark("Other kinds of model", "1×", OTHER_KINDS, measure),
 )
 

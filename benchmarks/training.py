@@ -41,7 +41,9 @@ def measure(name: str, quick: bool) -> Row:
     return compare(name, ours, {runtimes.PYTORCH: lambda: theirs.call}, SCHEDULE.shortened(quick), error_of=error_of)
 
 
-BENCHMARK = command.Benchmark("Forward and backward", "≥ 1.8× and 1.6× with AVX2, ≥ 2× with AVX-512", OUTPUT_SHAPES, measure)
+BENCHMARK = command.Benchmark(
+    "Forward and backward", "≥ 1.8× and 1.6× with AVX2, ≥ 2× with AVX-512", OUTPUT_SHAPES, measure
+)
 
 if __name__ == "__main__":
     command.main(__doc__, BENCHMARK)
