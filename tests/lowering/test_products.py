@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import opruntime
-from opruntime.codegen.kinds.transposed_product import TransposedProduct
+from opruntime.codegen.kinds.tile import choose_tile
+from opruntime.codegen.kinds.transposed_product import TransposedProduct, TransposedProductSchedule
+from opruntime.codegen.machine import Machine
 from opruntime.lowering import optimisations
 from tests.support import make_graph, normal
 
@@ -32,3 +34,13 @@ def test_a_shallow_product_gives_the_same_bits_from_its_registers(monkeypatch, c
     assert inlined.inlines_tile and not called.inlines_tile
     np.testing.assert_allclose(result, np.maximum(x.astype(np.float64) @ w + w[0], 0), atol=1e-5)
     np.testing.assert_array_equal(result, other)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(256, 64), (128, 512), (384, 1536)])
+@pytest.mark.parametrize("threads", [2, 16])
+def test_a_copied_operand_serves_several_panels_and_every_thread_has_a_task(rows, columns, threads):
+    avx2 = Machine("x86_64", "x86-64-v3", frozenset({"avx2", "fma"}))
+    tile = choose_tile(avx2, np.dtype(np.float32), columns)
+    sizes = {"batch": 1, "rows": rows, "taps": 1, "depth": 3000, "columns": columns, "a_step": rows}
+    cut = TransposedProductSchedule(tile=tile, epilogue_cycles=2, **sizes).cut(avx2, threads)
+    assert cut.group >= 4 and cut.tasks >= threads

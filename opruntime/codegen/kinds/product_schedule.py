@@ -34,13 +34,7 @@ class ProductSchedule(RowwiseSchedule):
         # With only a few rows, the time goes into reading b.
         cycles = max(rows, self.tile.rows) * panels * self.tile.vectors * (taps * depth / 2 + self.epilogue_cycles)
         wanted = ceil_divide(task_count(batch * cycles, threads), batch)
-        if rows >= columns:  # each thread keeps to its own rows, and reads all of b
-            blocks = max(ceil_divide(tiles, 2 * _TILES_IN_BLOCK), min(wanted, ceil_divide(tiles, _TILES_IN_BLOCK)))
-            groups = min(panels, ceil_divide(wanted, blocks))
-            blocks = max(blocks, min(tiles, ceil_divide(wanted, groups)))
-        else:
-            groups = min(panels, wanted)
-            blocks = max(ceil_divide(tiles, _MOST_TILES_IN_BLOCK), min(tiles, ceil_divide(wanted, groups)))
+        blocks, groups = self._split(tiles, panels, wanted)
         block, group = ceil_divide(tiles, blocks) * self.tile.rows, ceil_divide(panels, groups)
         if taps * depth > self._longest_chunk(machine):  # the sums wait in scratch between chunks
             group = min(
@@ -53,6 +47,15 @@ class ProductSchedule(RowwiseSchedule):
         cut = self._cut(machine, groups, rows, block, ceil_divide(self.columns, self.tile.width))
         # In a chain the results are mostly in cache.
         return dataclasses.replace(cut, batches=self.batch // groups, prefetch_results=0)
+
+    def _split(self, tiles: int, panels: int, wanted: int) -> tuple[int, int]:
+        """How many blocks of rows and groups of panels make about the tasks that are wanted."""
+        if self.rows >= self.columns:  # each thread keeps to its own rows, and reads all of b
+            blocks = max(ceil_divide(tiles, 2 * _TILES_IN_BLOCK), min(wanted, ceil_divide(tiles, _TILES_IN_BLOCK)))
+            groups = min(panels, ceil_divide(wanted, blocks))
+        else:
+            blocks, groups = ceil_divide(tiles, _MOST_TILES_IN_BLOCK), min(panels, wanted)
+        return max(blocks, min(tiles, ceil_divide(wanted, groups))), groups
 
     def _longest_chunk(self, machine: Machine) -> int:
         item = self.tile.dtype.itemsize

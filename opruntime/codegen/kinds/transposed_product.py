@@ -4,6 +4,8 @@ Read in place, each step along the depth would be another cache line, and at the
 few sets. So a task first copies each chunk of its rows into scratch, in the order in which the tile reads it.
 """
 
+import itertools
+
 import numpy as np
 
 from opruntime.codegen.arguments import P, S
@@ -13,8 +15,11 @@ from opruntime.codegen.kinds.product_schedule import ProductSchedule
 from opruntime.codegen.kinds.tile import MOST_ROWS
 from opruntime.codegen.language import I64, Expr, Pointer
 from opruntime.codegen.machine import CACHE_LINE, Machine
-from opruntime.codegen.schedules import ceil_divide
+from opruntime.codegen.schedules import TASKS_PER_THREAD, ceil_divide
 
+_TILES, _PANELS = (1, 2, 3, 4, 6, 8, 12), (1, 2, 4, 8, 12, 16, 24, 32)  # in a task
+_COPYING, _FETCHING = 0.5, 0.2  # a tile's rows and a panel, over the time to multiply them
+_AHEAD = 64  # steps; a narrow block has only a few lines in each
 _STEPS = 8  # along the depth, that are copied together: so many lines fit in one set of the first level
 
 
@@ -59,7 +64,7 @@ class TransposedProduct(Product):
                     first = source(0, k.index(0))
                     with k.loop(low, high) as at:
                         (target + at * rows).store((first + at * a_step).load(lanes, mask))
-                        (first + (at + _STEPS) * a_step).prefetch(level=2)
+                        (first + (at + _AHEAD) * a_step).prefetch(level=2)
 
                 def singly() -> None:
                     with k.loop(0, own) as row, k.loop(low, high) as at:
@@ -69,6 +74,19 @@ class TransposedProduct(Product):
 
 
 class TransposedProductSchedule(ProductSchedule):
+    def _split(self, tiles: int, panels: int, wanted: int) -> tuple[int, int]:
+        """Every group copies a again, and every block reads b again. Against that, threads end half a task apart."""
+
+        def time(split: tuple[int, int]) -> float:
+            blocks, groups = split
+            waiting = (wanted - 1) / (2 * TASKS_PER_THREAD * blocks * groups)
+            return (1 + _COPYING * groups / panels + _FETCHING * blocks / tiles) * (1 + waiting)
+
+        blocks, groups = (
+            {ceil_divide(count, size) for size in sizes} for count, sizes in ((tiles, _TILES), (panels, _PANELS))
+        )
+        return min(itertools.product(sorted(blocks), sorted(groups)), key=time)
+
     def _cut(self, machine: Machine, batch: int, rows: int, block: int, group: int) -> ProductCut[int, np.ndarray]:
         cut = super()._cut(machine, batch, rows, block, group)
         offset, tiles = ceil_divide(cut.scratch, CACHE_LINE) * CACHE_LINE, ceil_divide(block, self.tile.rows)
