@@ -13,7 +13,10 @@ SETUP = True
 """Launches on constants alone, such as packing weights, run once."""
 
 WINOGRAD = True
-"""A 3 x 3 convolution takes Winograd's form where that pays."""
+"""A convolution of a few taps takes Winograd's form where that pays."""
+
+SMALL_GROUPS = True
+"""A convolution in groups of a few channels fills each vector with several groups."""
 
 CONCAT_IN_PLACE = True
 """A Concat's inputs are written straight into their slices."""
@@ -38,3 +41,6 @@ SHORT_SUMS = True
 
 INLINED_TILES = True
 """A product of little depth applies its epilogue straight from the tile's registers."""
+
+UNPACKED_OPERANDS = True
+"""A product of few rows reads a right operand that is no constant where it lies."""

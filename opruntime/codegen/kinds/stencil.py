@@ -1,7 +1,9 @@
-"""Windows over channels-last images, one channel to a lane: depthwise convolution, and max and average pooling."""
+"""Windows over channels-last images, one channel to a lane: pooling, and convolution in groups of few channels."""
 
+import collections
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +12,7 @@ from opruntime.codegen.arguments import P, S
 from opruntime.codegen.fusion import Evaluator, FusedArguments, Fusion
 from opruntime.codegen.kernel import Kernel, Task
 from opruntime.codegen.kinds.borders import BorderArguments, is_not_finite, redo_border
+from opruntime.codegen.kinds.transpose import joined
 from opruntime.codegen.language import I64, Expr, Pointer
 from opruntime.codegen.machine import Machine
 from opruntime.codegen.schedules import (
@@ -40,7 +43,7 @@ class StencilArguments(FusedArguments[S, P]):
     neutral: P
     """A row that stands in for padding."""
     weights: P
-    """[taps, channels], only read by the weighted kernel."""
+    """[inputs in a group, taps, channels], only read by the weighted kernel."""
     border: BorderArguments[S, P] | None = None
 
 
@@ -57,16 +60,20 @@ class Stencil(Kernel):
 
     combine: Literal["weighted", "sum", "largest"]
     dtype: np.dtype
+    lanes: int
+    """The machine's, or a multiple of them that divides the channels."""
     fusion: Fusion
     rank: int
     unrolled: tuple[int, int, int] | None
     """The last axis's size, stride and dilation, where they are small enough to unroll."""
     mends_border: bool = False
     """For an adjoint whose weights may not be finite: see borders.py."""
+    group: tuple[int, int] = (1, 1)
+    """The input and the output channels of one. A vector holds the outputs of whole groups."""
 
     def emit(self, k: Task) -> None:
         args = k.arguments(StencilArguments)
-        lanes, counts = k.machine.lanes(self.dtype), args.counts[: self.rank]
+        lanes, counts = self.lanes, args.counts[: self.rank]
         evaluator, table = Evaluator(k, self.fusion, lanes), k.scratch.of(I64)
         segments = (counts[-1] + _SEGMENT - 1) // _SEGMENT
         cut = k.cut(StencilCut)
@@ -90,7 +97,11 @@ class Stencil(Kernel):
                         rows = evaluator.rows([pixel + j], results, self.rank)
                         evaluator.apply(rows, channel, mask, (totals + j * lanes).load(lanes))
 
-                k.vectors(*k.share(args.channels, cut.part, part), lanes, vector)
+                if lanes == k.machine.lanes(self.dtype):
+                    k.vectors(*k.share(args.channels, cut.part, part), lanes, vector)
+                else:
+                    with k.loop(*k.share(args.channels, cut.part, part), lanes) as channel:
+                        vector(channel, None)
 
     def _list_pixels(self, k: Task, table: Pointer, position: list[Expr], first: Expr, last: Expr) -> None:
         args, cut = k.arguments(StencilArguments), k.cut(StencilCut)
@@ -112,37 +123,54 @@ class Stencil(Kernel):
     def _windows(self, k: Task, entries: Pointer, channel: Expr, mask: Expr | None) -> list[Expr]:
         """One vector of channels for each of PIXELS neighbouring windows."""
         args, cut = k.arguments(StencilArguments), k.cut(StencilCut)
-        lanes, last = k.machine.lanes(self.dtype), args.windows[self.rank - 1]
+        lanes, last = self.lanes, args.windows[self.rank - 1]
         start = k.constant(-math.inf if self.combine == "largest" else 0, self.dtype, lanes)
         totals = [k.variable(start) for _ in range(PIXELS)]
         size, stride, dilation = self.unrolled or (last.size, last.stride, last.dilation)
-        with k.loop(0, cut.window_rows) as row:
-            listed = entries + row * cut.table_width
-            loaded: dict[Any, Expr] = {}
+        cell_at = self._cell_reader(k, channel, mask)
 
-            def take(tap: Any) -> None:
-                if self.combine == "weighted":
-                    place = args.weights.of(self.dtype) + ((row * size + tap) * args.channels + channel)
-                    weight = place.load(lanes, mask)
-                for pixel, total in enumerate(totals):
-                    column = tap * dilation + pixel * stride
-                    if column not in loaded:
-                        loaded[column] = (k.at(listed[column], self.dtype) + channel).load(lanes, mask)
-                    cell = loaded[column]
+        def take(row: Expr, member: int, taps: Sequence[Any]) -> None:
+            """Each cell is loaded once, for all the windows that hold it."""
+            listed, first = entries + row * cut.table_width, (member * cut.window_rows + row) * size
+            readers, weights = collections.defaultdict(list), {}
+            for (index, tap), pixel in itertools.product(enumerate(taps), range(PIXELS)):
+                readers[tap * dilation + pixel * stride].append((index, totals[pixel]))
+            for column in sorted(readers) if isinstance(size, int) else readers:
+                cell = cell_at(k.at(listed[column], self.dtype), member)
+                for index, total in readers[column]:
                     if self.combine == "weighted":
-                        total.value = k.fma(cell, weight, total.value)
+                        if index not in weights:
+                            place = args.weights.of(self.dtype) + ((first + taps[index]) * args.channels + channel)
+                            weights[index] = place.load(lanes, mask)
+                        total.value = k.fma(cell, weights[index], total.value)
                     elif self.combine == "sum":
                         total.value += cell
                     else:
                         total.value = k.select(cell.differs(cell), cell, k.at_least(total.value, cell))
 
-            if isinstance(size, int):
-                for unrolled_tap in range(size):
-                    take(unrolled_tap)
-            else:
-                with k.loop(0, size) as tap:
-                    take(tap)
+        with k.loop(0, cut.window_rows) as row:
+            for member in range(self.group[0]):
+                if isinstance(size, int):
+                    take(row, member, range(size))
+                else:
+                    with k.loop(0, size) as tap:
+                        take(row, member, [tap])
         return [total.value for total in totals]
+
+    def _cell_reader(self, k: Task, channel: Expr, mask: Expr | None) -> Callable[[Pointer, int], Expr]:
+        """From a pixel and a place in a group, the vector that has in each lane that input of the lane's group."""
+        lanes, (inputs, outputs) = self.lanes, self.group
+        if inputs == outputs == 1:
+            return lambda pixel, _: (pixel + channel).load(lanes, mask)
+        first, count = channel // outputs * inputs, lanes // outputs * inputs
+        if outputs == k.machine.lanes(self.dtype):
+            starts = range(0, count, inputs)
+            return lambda pixel, member: joined([pixel[first + (at + member)].splat(outputs) for at in starts])
+        if mask is not None:
+            mask = k.first_lanes(k.arguments(StencilArguments).channels // outputs * inputs - first, count)
+        return lambda pixel, member: (
+            (pixel + first).load(count, mask).shuffle([lane // outputs * inputs + member for lane in range(lanes)])
+        )
 
 
 class StencilSchedule(Schedule):
@@ -157,9 +185,9 @@ class StencilSchedule(Schedule):
     """Both are along a row."""
 
     def cut(self, machine: Machine, threads: int) -> BoundCut:
-        lanes = machine.lanes(self.kernel.dtype)
+        lanes = self.kernel.lanes
         pixels, vectors = min(self.count, _SEGMENT), ceil_divide(self.channels, lanes)
-        cycles = pixels * vectors * (self.window_rows * 3 + self.kernel.fusion.cycles)
+        cycles = pixels * vectors * (self.window_rows * 3 * self.kernel.group[0] + self.kernel.fusion.cycles)
         width = (pixels + PIXELS) * self.stride + self.span + machine.lanes(I64)
         segments = self.rows * ceil_divide(self.count, _SEGMENT)
         busy = min(threads, task_count(segments * cycles, threads))

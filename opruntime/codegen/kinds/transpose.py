@@ -16,6 +16,9 @@ from opruntime.codegen.schedules import (
 Tight = Literal["source", "target", "neither"]
 Contiguous = Literal["columns", "inner", "neither"]
 
+STRIP = 240
+"""A transpose's longest strip, in whole vectors. The next strip reads the rest of the same cache lines."""
+
 
 def transposed(vectors: Sequence[Expr]) -> list[Expr]:
     """A square block's columns, by interleaving its halves once for each bit of the index."""
@@ -66,7 +69,7 @@ def transpose_block(
     k.either((reads >= most[0]) & (writes >= most[1]), whole, ragged)
 
 
-def _joined(vectors: Sequence[Expr]) -> Expr:
+def joined(vectors: Sequence[Expr]) -> Expr:
     """One long vector, filled up to a power of two."""
     while len(vectors) > 1:
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]])
@@ -81,7 +84,7 @@ def _mask(count: Expr | None, lanes: int, rows: int = 1, start: int = 0) -> Expr
 
 def _interleave(source: Pointer, source_step: Expr, target: Pointer, rows: int, count: Expr | None) -> None:
     lanes = source.k.machine.lanes(source.dtype)
-    cells = _joined([(source + row * source_step).load(lanes, _mask(count, lanes)) for row in range(rows)])
+    cells = joined([(source + row * source_step).load(lanes, _mask(count, lanes)) for row in range(rows)])
     for start in range(0, rows * lanes, lanes):
         picks = [place % rows * lanes + place // rows for place in range(start, start + lanes)]
         (target + start).store(cells.shuffle(picks), _mask(count, lanes, rows, start))
@@ -90,7 +93,7 @@ def _interleave(source: Pointer, source_step: Expr, target: Pointer, rows: int, 
 def _deinterleave(source: Pointer, target: Pointer, target_step: Expr, rows: int, count: Expr | None) -> None:
     lanes = source.k.machine.lanes(source.dtype)
     starts = range(0, rows * lanes, lanes)
-    cells = _joined([(source + start).load(lanes, _mask(count, lanes, rows, start)) for start in starts])
+    cells = joined([(source + start).load(lanes, _mask(count, lanes, rows, start)) for start in starts])
     for row in range(rows):
         (target + row * target_step).store(cells.shuffle(range(row, rows * lanes, rows)), _mask(count, lanes))
 
@@ -104,7 +107,7 @@ class CopyArguments(Arguments[S, P]):
 
 class Transpose(Kernel):
     """The source is contiguous along the last axis but one, and the target along the last. A unit is a strip, one block
-    wide.
+    wide and at most `STRIP` long.
     """
 
     dtype: np.dtype
@@ -119,11 +122,11 @@ class Transpose(Kernel):
         *outer, written, read = args.shape[:rank]
         source_strides, target_strides = args.source.strides[:rank], args.target.strides[:rank]
         strips = (written + self.most[1] - 1) // self.most[1]
-        with k.walk(*own_units(k), [*outer, strips]) as (_, coordinates):
-            j = coordinates[-1] * self.most[1]
-            with k.loop(0, read, self.most[0]) as i:
-                source = args.source.of(self.dtype) + k.dot([*coordinates[:-1], j, i], source_strides)
-                target = args.target.of(self.dtype) + k.dot([*coordinates[:-1], j, i], target_strides)
+        with k.walk(*own_units(k), [*outer, (read + STRIP - 1) // STRIP, strips]) as (_, (*coordinates, piece, strip)):
+            j = strip * self.most[1]
+            with k.loop(*k.share(read, k.index(STRIP), piece), self.most[0]) as i:
+                source = args.source.of(self.dtype) + k.dot([*coordinates, j, i], source_strides)
+                target = args.target.of(self.dtype) + k.dot([*coordinates, j, i], target_strides)
                 reads, writes = k.at_most(read - i, self.most[0]), k.at_most(written - j, self.most[1])
                 if self.tight == "target":
                     move = functools.partial(_interleave, source, source_strides[-1], target, self.most[0])

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opruntime.codegen.kinds.loops import Loops, LoopsArguments, LoopsSchedule
-from opruntime.codegen.kinds.transpose import CopyArguments, Tight, Transpose
+from opruntime.codegen.kinds.transpose import STRIP, CopyArguments, Tight, Transpose
 from opruntime.codegen.machine import Machine
 from opruntime.codegen.schedules import Evenly
 from opruntime.ir import dims
@@ -54,6 +54,7 @@ def transpose_launch(machine: Machine, source: View, target: View) -> Launch | N
     walked = [axes[position] for position in order]
     arguments = CopyArguments(source=source.along(walked), target=target.along(walked), shape=shape)
     strips = dims.product(outer) * dims.ceil_divide(written, most(written))
+    pieces = dims.ceil_divide(read, STRIP)
     tight: Tight = "neither"
     if read in range(_MOST_INTERLEAVED + 1) and target.strides[axes[order[-2]]] == read == most(read):
         tight = "target"
@@ -63,4 +64,4 @@ def transpose_launch(machine: Machine, source: View, target: View) -> Launch | N
         return None
     bits = source.dtype if source.dtype.itemsize >= 4 else np.dtype(f"u{source.dtype.itemsize}")
     kernel = Transpose(bits, len(outer), (most(read), most(written)), tight)
-    return Launch(kernel, arguments, Evenly(units=strips, cycles_each=read * 4 + 20))
+    return Launch(kernel, arguments, Evenly(units=strips * pieces, cycles_each=read * 4 // pieces + 20))

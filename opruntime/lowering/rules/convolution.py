@@ -16,7 +16,7 @@ from opruntime.lowering.context import Lowering
 from opruntime.lowering.expressions import Expression, apply, load
 from opruntime.lowering.launchers import winograd
 from opruntime.lowering.launchers.products import multiply, narrow_tile_for, pack, pack_for_rows
-from opruntime.lowering.launchers.stencils import channels_last, in_order, slide
+from opruntime.lowering.launchers.stencils import channels_last, fits_stencil, in_order, slide
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import pad_with
 from opruntime.lowering.views import View
@@ -59,20 +59,19 @@ def convolve(
     target: View,
     mends_border: bool = False,
 ) -> None:
-    """By stencil if it is depthwise, in Winograd's form where that pays, and otherwise by the direct sum.
+    """By stencil if its groups are small, in Winograd's form where that pays, and otherwise by the direct sum.
 
     w is (groups, taps..., inputs in a group, outputs in a group). With `mends_border` the padding adds nothing to a
     sum even where a weight is not finite.
     """
-    groups, *sizes, inputs, outputs = w.dims
+    groups, *_, inputs, outputs = w.dims
     _require_fit(r, x, w, windows, target.dims[0])
     r.require_same([groups * outputs], target.dims[-1:])
     border = None
     if mends_border and not _stays_inside(windows):
         border = BorderArguments(x=x, w=w, windows=windows, inputs=inputs, outputs=outputs)
-    if inputs == outputs == 1 and groups != 1:
-        weights = w.permute([*range(1, len(sizes) + 1), 0])
-        slide(r, "weighted", x, windows, target, weights, _with_bias(r, target, bias), border)
+    if fits_stencil(r, w):
+        slide(r, "weighted", x, windows, target, w, _with_bias(r, target, bias), border)
         return
     if groups == 1 and narrow_tile_for(r, w, 1) is None and (form := winograd.choose_form(r, w, windows, target)):
         weights, expression = w.permute(range(1, w.rank)), functools.partial(_with_bias, r, bias=bias)
