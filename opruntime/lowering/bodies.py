@@ -50,7 +50,7 @@ class Body:
     ) -> None:
         nodes = computing_nodes(graph, outputs)
         self._outer, self._node = r, node
-        self._inner = inner = Lowering(r.machine, r.assumptions, nodes, set(outputs), {}, {})
+        self._inner = inner = Lowering(r.machine, r.assumptions, nodes, set(outputs), {}, {}, is_body=True)
         for value in dict.fromkeys([*outputs, *(value for part in nodes for value in values_read(part))]):
             if value in given:
                 inner.values.place(value, given[value])

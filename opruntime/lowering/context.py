@@ -50,9 +50,10 @@ class Lowering:
         outputs: Collection[Value],
         input_orders: Mapping[Value, Sequence[int]],
         residents: Mapping[Value, Value],
+        is_body: bool = False,
     ) -> None:
         self.machine, self.assumptions, self.estimate = machine, assumptions, assumptions.estimate
-        self.require = requirements.require
+        self.require, self.is_body = requirements.require, is_body
 
         constants = buffers.Constants()
         self.allocate, self.constant, self.table = buffers.allocate, constants.constant, constants.table

@@ -178,7 +178,7 @@ def test_the_rows_of_a_weights_jacobian_are_not_matrix_products():
     session = opruntime.Session(opruntime.jacobian(graph, "y0", "x1"), kernels="generated")
     assert_close(session.run(None, feeds)[1], np.einsum("i,h,ho->oih", X, SLOPE, V))
     kernels = [launch.kernel_name for launch in session._plans(feeds)[0].plan.launches]
-    assert kernels.count("Product") == 2
+    assert kernels.count("Product") == 1  # by V; the one row times w is a plain sum
 
 
 def test_tangents_pass_straight_through_quantisation():

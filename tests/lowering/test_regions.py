@@ -95,6 +95,8 @@ CASES = {
     "RECOMPUTATION": (lambda b, x: b.Sin(b.Exp(b.Tanh(x @ W))), floats(9, 40)),
     "SETUP": (lambda b, x: x @ W, floats(9, 40)),
     "WINOGRAD": (lambda b, x: b.Conv(x, FILTERS, pads=[1] * 4), floats(1, 32, 32, 32)),
+    "SMALL_GROUPS": (lambda b, x: b.Conv(x, FILTERS[:, :4], group=8), floats(1, 32, 9, 9)),
+    "UNPACKED_OPERANDS": (lambda b, x: b.Slice(x, [0], [3]) @ x, floats(40, 40)),
     "PACKED_ROWS": (lambda b, x: b.Transpose(x) @ W, floats(40, 9)),
     "CONCAT_IN_PLACE": (lambda b, x: b.Concat(b.Concat(x @ W, b.Relu(x), axis=1), b.Tanh(x), axis=1), floats(9, 40)),
 }

@@ -8,6 +8,8 @@ from opruntime.codegen.kinds.tile import MOST_ROWS, Tile
 from opruntime.codegen.language import I64, Expr, Function
 from opruntime.codegen.machine import Machine
 
+_LONG_SUM = 12  # vectors; from here on, adding up each sum's lanes hardly shows
+
 
 class NarrowTile(Tile):
     """Its vectors run along k rather than along the columns, which would leave most lanes empty.
@@ -51,7 +53,8 @@ class NarrowTile(Tile):
 def narrow_tile(machine: Machine, dtype: np.dtype, taps: int, depth: int, columns: int) -> NarrowTile | None:
     """The tile for these sizes, if it is quicker than the ordinary one."""
     lanes = machine.lanes(dtype)
-    if dtype.kind != "f" or columns > lanes // 4 or depth < lanes:
+    most = lanes // 2 if taps * depth >= _LONG_SUM * lanes and depth >= 2 * lanes else lanes // 4
+    if dtype.kind != "f" or columns > most or depth < lanes:
         return None
     rows = min(MOST_ROWS, (machine.registers - columns - 2) // columns)
     return NarrowTile(dtype, rows, 1, lanes, columns, taps * depth)

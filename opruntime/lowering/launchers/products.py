@@ -24,6 +24,7 @@ from opruntime.codegen.kinds.short_sums import (
 from opruntime.codegen.kinds.tile import HalfTile, Tile, choose_tile
 from opruntime.codegen.kinds.transpose import Contiguous, Pack, PackArguments
 from opruntime.codegen.kinds.transposed_product import TransposedProduct, TransposedProductSchedule
+from opruntime.codegen.kinds.unpacked_product import UnpackedArguments, UnpackedProduct, UnpackedProductSchedule
 from opruntime.codegen.schedules import Evenly, parts_of
 from opruntime.ir import dims
 from opruntime.ir.dims import Dim
@@ -49,6 +50,14 @@ class Packed:
     batch_rank: int
     starts: View | None = None
     """Those of short sums, if the product is to use them."""
+    in_place: bool = False
+    """Whether the view is of the operand itself, which the product packs a chunk at a time."""
+
+
+def left_in_place(r: Lowering, b: View, batch_rank: int) -> Packed:
+    """For matrices that are contiguous along their columns."""
+    tile = choose_tile(r.machine, b.dtype, r.estimate(b.dims[-1]))
+    return Packed(b.along([*range(batch_rank), None, batch_rank, batch_rank + 1]), tile, batch_rank, in_place=True)
 
 
 def pack_for_rows(r: Lowering, b: View, batch_rank: int) -> Packed:
@@ -250,6 +259,12 @@ class _OpenProduct:
         if self.b.starts is not None and isinstance(self.b.tile, IntegerTile):
             own: dict[str, Any] = {"starts": self.b.starts, "short_tile": ShortSumTile(self.b.tile)}
             return ShortSumProduct, ShortSumSchedule, functools.partial(ShortSumArguments, **own)
+        if self.b.in_place:
+            return (
+                UnpackedProduct,
+                UnpackedProductSchedule,
+                functools.partial(UnpackedArguments, b_step=self.b.view.strides[-2]),
+            )
         if optimisations.PACKED_ROWS and self.a.strides[-1] not in (0, 1) and rows.strides(self.a)[-1] == 1:
             return TransposedProduct, TransposedProductSchedule, ProductArguments
         return Product, ProductSchedule, ProductArguments
