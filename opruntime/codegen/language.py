@@ -156,6 +156,7 @@ class Expr:
 
     def fold(self, combine: Callable[[Expr, Expr], Expr]) -> Expr:
         """The lanes combined pairwise into a scalar."""
+        assert self.lanes.bit_count() == 1
         value = self
         while value.lanes > 1:
             half = value.lanes // 2

@@ -26,7 +26,9 @@ def loops_launch(machine: Machine, draft: FusedDraft) -> Launch:
     length, vector_axis = (sizes.pop(), owner.pop()) if owner else (1, None)
     fusion, bound = write_fusion(draft.stores, [*kept, *reduced, vector_axis])
     lanes = min(map(machine.lanes, {instruction.dtype for instruction in fusion.instructions}))
-    if not across_lanes and isinstance(length, int):
+    if isinstance(length, int) and length < lanes and length in ((2, 4) if draft.reduced else (2, 3, 4)):
+        lanes = length  # a short row is a whole short vector, since masked stores are slow
+    elif not across_lanes and isinstance(length, int):
         # Several vectors side by side make independent sums, and read longer pieces of each row.
         lanes *= 4 if length >= 16 * lanes else 2 if length >= 4 * lanes else 1
     kernel = Loops(fusion, lanes, len(kept), len(reduced), across_lanes).shared()

@@ -11,6 +11,8 @@ from opruntime.lowering.requirements import MISFIT
 from opruntime.lowering.views import View, magnitude, matching_runs
 from opruntime.ops.movement.slicing import slice_ranges
 
+_FEW = 4
+
 
 def reshape(r: Lowering, view: View, sizes: tuple[Dim, ...]) -> View:
     r.require(
@@ -20,7 +22,10 @@ def reshape(r: Lowering, view: View, sizes: tuple[Dim, ...]) -> View:
     if reshaped is None:
         # Only the axes that merge must become neighbours. The others keep their order, channels last included.
         def innermost_stride(run: range) -> int:
-            return min((magnitude(view.strides[axis]) for axis in run if view.strides[axis] != 0), default=2**62)
+            moving = [axis for axis in run if view.strides[axis] != 0]
+            # A few neighbours that the merge pulls apart, as in SpaceToDepth, are no reason to lie innermost.
+            telling = [axis for axis in moving if axis == moving[-1] or not dims.at_least(_FEW, view.dims[axis])]
+            return min((magnitude(view.strides[axis]) for axis in telling), default=2**62)
 
         runs = sorted((old for old, _ in matching_runs(view.dims, sizes)), key=innermost_stride, reverse=True)
         reshaped = r.dense(view, [axis for run in runs for axis in run]).reshape(sizes)

@@ -12,7 +12,7 @@ from opruntime.ir.types import HALVES
 from opruntime.lowering.context import Lowering
 from opruntime.lowering.drafts import FusedDraft
 from opruntime.lowering.launchers.remaps import memory_order, remap
-from opruntime.lowering.registry import FLOATS, lowers
+from opruntime.lowering.registry import ELEMENTS, FLOATS, lowers
 from opruntime.lowering.rules.movement import pad_with
 from opruntime.lowering.views import View
 from opruntime.ops.windows.padding import fill_value, image_pads, known_pads
@@ -32,7 +32,14 @@ def _why_not_planned(node: Node) -> str | None:
         return "the constant is not known to be one number"
     if node.output.rank == 0:
         return "a tensor without axes"
-    return "its pads are only known in a run" if _amounts(node) is None else None
+    if (amounts := _amounts(node)) is None:
+        return "its pads are only known in a run"
+    is_float = node.output.dtype in FLOATS or node.output.dtype in HALVES
+    return None if is_float or _only_adds_borders(node, amounts) else "integers that do not just get constant borders"
+
+
+def _only_adds_borders(node: Node, amounts: list[Dim]) -> bool:
+    return node.attrs["mode"] == "constant" and all(isinstance(amount, int) and amount >= 0 for amount in amounts)
 
 
 def _pairs(node: Node) -> list[tuple[Dim, Dim]]:
@@ -81,9 +88,8 @@ def _padded(r: Lowering, node: Node, pairs: list[tuple[Dim, Dim]], fill: Any) ->
             x = x.slice(position, -axis.begin, axis.lengths[1])
         r.require_same(x.dims, node.output.dims)
         return x
-    only_grows = all(isinstance(amount, int) and amount >= 0 for amount in amounts)
-    if mode == "constant" and only_grows and isinstance(r.drafts.writers.get(x.buffer), FusedDraft):
-        # That launch then writes in place.
+    can_write_in_place = isinstance(r.drafts.writers.get(x.buffer), FusedDraft)
+    if _only_adds_borders(node, amounts) and (can_write_in_place or x.dtype.kind in "biu"):  # Remap takes only floats
         begins, ends = map(list, zip(*pairs))
         return pad_with(r, x, begins, ends, fill, list(memory_order(r, node, x)))
     if x.dtype in HALVES:  # a cache, which Remap cannot copy
@@ -95,7 +101,7 @@ def _padded(r: Lowering, node: Node, pairs: list[tuple[Dim, Dim]], fill: Any) ->
     return _remapped(r, node, "copy", maps, fill)
 
 
-@lowers("Pad", dtypes=FLOATS | {*HALVES}, data_inputs=(0, 2), refuses=_why_not_planned, takes_empty=True)
+@lowers("Pad", dtypes=ELEMENTS, data_inputs=(0, 2), refuses=_why_not_planned, takes_empty=True)
 @lowers("PadImage", data_inputs=(0, 2), refuses=_why_not_planned, takes_empty=True)
 def _pad(r: Lowering, node: Node) -> View:
     if (resident := r.values.resident(node.output)) is not None:  # a cache's spare rows hold zeros
