@@ -177,10 +177,11 @@ class Product(Kernel):
                 sums = tile.zeros(k, tile.rows, len(lanes))
                 operands = (*rows_of(table + (top - first)), b, *prefetches())
                 tile.add_products(k, sums, [k.index(x.address if isinstance(x, Pointer) else x) for x in operands])
-                for (row, vector), total in sums.items():
-                    evaluator = evaluators[vector]
-                    rows = self._result_rows(k, evaluator, results, top + row)
-                    evaluator.apply(rows, column + vector * tile.lanes, None, total.value.shuffle(range(lanes[vector])))
+                starts = [column + vector * tile.lanes for vector in range(len(lanes))]
+                for row in range(tile.rows):
+                    rows = self._result_rows(k, evaluators[0], results, top + row)
+                    for vector, (evaluator, start) in enumerate(zip(evaluators, starts)):
+                        evaluator.apply(rows, start, None, sums[row, vector].value.shuffle(range(evaluator.lanes)))
 
         if self.last_columns == tile.width:
             tiles(tile.width)

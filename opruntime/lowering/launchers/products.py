@@ -38,6 +38,7 @@ from opruntime.lowering.launch import Launch, Rows, aligned_buffers
 from opruntime.lowering.views import View, merge_axes
 
 _SHALLOW = 192  # products in a sum; a call of the tile costs about as much as a dozen
+_FEW_ROWS = 32  # they would not win back the time to compile
 _SHORT_EPILOGUE = 20  # cycles
 
 
@@ -278,6 +279,7 @@ class _OpenProduct:
             and isinstance(self.target.dims[-1], int)
             and dims.at_least(_SHALLOW, dims.product(taps.shape) * self.a.dims[-1])
             and len(results.axes) == 1
+            and not dims.below(results.shape[0], _FEW_ROWS)
             and epilogue.cycles <= _SHORT_EPILOGUE
         )
 
