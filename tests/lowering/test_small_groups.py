@@ -1,9 +1,10 @@
-"""Convolutions whose groups share a vector, against the NumPy tier."""
+"""Convolutions in small groups, against the NumPy tier."""
 
 import numpy as np
 import pytest
 
 import opruntime
+from opruntime.codegen import machine
 from tests.support import assert_tiers_agree, make_graph, normal
 
 GROUPS = [
@@ -45,3 +46,13 @@ def test_small_groups_take_the_stencil():
     w = normal(32, 4, 3, 3, dtype=np.float32)
     graph, feeds = make_graph(lambda b, x: b.Conv(x, w, group=8), normal(1, 32, 9, 9, dtype=np.float32))
     assert "Stencil" in opruntime.Session(graph, kernels="generated").explain(feeds)
+
+
+def test_a_task_on_the_tile_takes_its_pixels_from_every_group(generated):
+    w, x = normal(4 * 19, 21, 1, 1, dtype=np.float32), normal(1, 4 * 21, 23, 27, dtype=np.float32)
+    assert_tiers_agree(lambda b, x: b.Conv(x, w, group=4), x, dynamic=[False])
+    graph, feeds = make_graph(lambda b, x: b.Conv(x, w, group=4), x)
+    launches = opruntime.Session(graph)._plans(feeds)[0].plan.launches
+    (product,) = (launch for launch in launches if launch.kernel_name == "Product")
+    cut = product.call.schedule.cut(machine.current(), 2)
+    assert cut.batches == 4 and cut.tasks >= 4

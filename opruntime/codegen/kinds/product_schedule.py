@@ -27,13 +27,22 @@ class ProductSchedule(RowwiseSchedule):
     a_step: Count
     has_dense_rows: bool = False
     """Whether each row of a ends where the next begins."""
+    has_batch_inside_rows: bool = False
+    """Whether in memory a row holds its part of every result, as a pixel does of a convolution's groups."""
 
     def cut(self, machine: Machine, threads: int) -> BoundCut:
         batch, rows, taps, depth, columns = self.batch, self.rows, self.taps, self.depth, self.columns
         tiles, panels = ceil_divide(rows, self.tile.rows), ceil_divide(columns, self.tile.width)
         # With only a few rows, the time goes into reading b.
         cycles = max(rows, self.tile.rows) * panels * self.tile.vectors * (taps * depth / 2 + self.epilogue_cycles)
-        wanted = ceil_divide(task_count(batch * cycles, threads), batch)
+        tasks = task_count(batch * cycles, threads)
+        b_bytes = batch * panels * taps * depth * self._b_row_bytes()
+        if self.has_batch_inside_rows and batch > 1 and tiles >= 2 * threads and b_bytes <= machine.level2_bytes // 2:
+            # Threads then own the same rows as in the launches before and after, and no data moves between cores.
+            tasks = min(tasks, max(2 * threads, tiles // (_TILES_IN_BLOCK // 2)))
+            block = min(ceil_divide(tiles, tasks), 2 * _TILES_IN_BLOCK) * self.tile.rows
+            return self.cut_rows(machine, 1, rows, block)
+        wanted = ceil_divide(tasks, batch)
         blocks, groups = self._split(tiles, panels, wanted)
         block, group = ceil_divide(tiles, blocks) * self.tile.rows, ceil_divide(panels, groups)
         if taps * depth > self._longest_chunk(machine):  # the sums wait in scratch between chunks

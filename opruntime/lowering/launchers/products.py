@@ -35,7 +35,7 @@ from opruntime.lowering.drafts import FusedDraft
 from opruntime.lowering.expressions import Expression, write_fusion
 from opruntime.lowering.halves import as_stored
 from opruntime.lowering.launch import Launch, Rows, aligned_buffers
-from opruntime.lowering.views import View, merge_axes
+from opruntime.lowering.views import View, magnitude, merge_axes
 
 _SHALLOW = 192  # products in a sum; a call of the tile costs about as much as a dozen
 _FEW_ROWS = 32  # they would not win back the time to compile
@@ -242,6 +242,7 @@ class _OpenProduct:
             aligned = aligned_buffers(operands, [a, *whole]) if is_padded else aligned_buffers([a, *operands], whole)
             matrix_bytes = tap_count * depth * columns * b.dtype.itemsize
             by_rows = Rows(batch_count, row_count, aligned, tile.rows, matrix_bytes)
+        batch_stride, row_stride = batch.strides(self.target)[0], results.strides(self.target)[-1]
         schedule = scheduled(
             tile=tile,
             epilogue_cycles=epilogue.cycles,
@@ -251,6 +252,7 @@ class _OpenProduct:
             depth=depth,
             columns=columns,
             a_step=a.strides[-1],
+            has_batch_inside_rows=magnitude(batch_stride) < magnitude(row_stride),
             has_dense_rows=tap_count == 1 and a.strides[-1] == 1 and rows.strides(a) == [depth],
         )
         flops = 2 * self.target.size * tap_count * depth * tile.products_per_element
