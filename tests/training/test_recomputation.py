@@ -12,13 +12,13 @@ ROWS, WIDTH, LAYERS = 256, 32, 16
 LAYER_BYTES = ROWS * 4 * WIDTH * 4
 
 
-def residual_net(dropout):
+def residual_net(dropout, width=WIDTH):
     b = opruntime.Builder()
-    x = b.input("x", np.float32, ["batch", WIDTH])
+    x = b.input("x", np.float32, ["batch", width])
     for layer in range(LAYERS):
         up, down = (
             b.constant(normal(*shape, dtype=np.float32, seed=layer) / 12, f"{layer}.{shape[0]}")
-            for shape in ((WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH))
+            for shape in ((width, 4 * width), (4 * width, width))
         )
         change = b.Tanh(x @ up) @ down
         x = x + (b.Dropout(change, 0.25, True) if dropout else change)
@@ -58,4 +58,11 @@ def test_packed_weights_are_not_kept_for_the_copies():
     x = normal(8, WIDTH, dtype=np.float32)
     weight_bytes = 2 * LAYERS * 4 * WIDTH * WIDTH * 4
     trainer = Trainer(residual_net(False), "squared_error", memory_budget=weight_bytes / 8, kernels="generated")
+    assert trainer.step({"x": x, "target": x}) > 0
+
+
+def test_the_ends_of_segments_do_not_hold_large_slots():
+    """At this width AVX2 packs no second weight, so a segment's small end is made just after a large slot is freed."""
+    x = normal(ROWS, 16, dtype=np.float32)
+    trainer = Trainer(residual_net(False, 16), "squared_error", memory_budget=4 * LAYER_BYTES, kernels="generated")
     assert trainer.step({"x": x, "target": x}) > 0
