@@ -5,12 +5,12 @@ FUZZ_CASES ?= 100000
 BIN := $(VENV)/bin
 # pip compiles what it installs, but not an editable package, and Python may be told not to at its first import.
 BYTECODE := $(BIN)/python -m compileall -q opruntime
-# Where test-lowest, test-arm and test-windows keep what they install
+# Where the tests for other releases and platforms keep what they install and compile
 OTHERS ?= build
 ELSEWHERE := -p tests.platforms.elsewhere
 EMULATED ?= --one-case tests/platforms tests/codegen tests/formats/test_export.py tests/training/test_checkpoint.py
 
-.PHONY: help demo test test-lowest test-arm test-windows lint format bench check-models fuzz catalogue
+.PHONY: help demo test test-lowest test-avx512 test-arm test-windows lint format bench check-models fuzz catalogue
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{ printf "make %-14s%s\n", $$1, $$2 }'
@@ -26,6 +26,9 @@ test-lowest: $(BIN)/uv  ## Run the tests with the oldest release of each depende
 	$(BIN)/uv pip compile --quiet --resolution lowest-direct --only-binary :all: --extra image --no-deps pyproject.toml > $(OTHERS)/lowest/floors.txt
 	$(BIN)/uv pip install --quiet --python $(OTHERS)/lowest --requirements $(OTHERS)/lowest/floors.txt --editable '.[test]'
 	$(OTHERS)/lowest/bin/python -m pytest -n 2 $(ELSEWHERE) $(ARGS)
+
+test-avx512: $(VENV)/.installed-test  ## Run the tests on AVX-512's kernels, split up for AVX2; ARGS=--vnni adds VNNI
+	OPRUNTIME_CACHE_DIR=$(abspath $(OTHERS))/avx512 $(BIN)/python -m pytest -n 2 -p tests.platforms.wide_vectors -k "not avx2" $(ARGS)
 
 test-arm: $(BIN)/uv  ## Run a case of each kernel's tests on AArch64, under qemu; needs Debian and micromamba
 	PATH="$(abspath $(BIN)):$$PATH" tests/platforms/emulate.sh arm $(OTHERS)/arm $(ELSEWHERE) -k "not avx2" $(EMULATED)

@@ -116,7 +116,7 @@ def test_gradients_of_one_row_from_one_output(name, attributes):
 @pytest.mark.parametrize(("name", "attributes"), CELLS)
 @pytest.mark.parametrize(("batch", "direction"), [(1, "forward"), (3, "bidirectional")])
 def test_threads_share_the_columns_of_a_few_rows(name, attributes, batch, direction):
-    case = layer(name, 9, batch, 267, lengths=np.int32([7, 0, 9][:batch]), direction=direction, **attributes)
+    case = layer(name, 9, batch, 389, lengths=np.int32([7, 0, 9][:batch]), direction=direction, **attributes)
     graph, feeds = make_graph(*case)
     graph = opruntime.grad(graph, of=["y0", "y1"], wrt=list(feeds))
     alone, session = opruntime.Session(graph, threads=1).run(None, feeds), opruntime.Session(graph, threads=5)
