@@ -152,3 +152,9 @@ def test_one_gradient_session_takes_any_length():
     for steps in (20, 1, 0):
         shorter = {**feeds, "x0": feeds["x0"][:steps]}
         assert_close(session.run(None, shorter), run_graph(graph, shorter))
+
+
+def test_an_infinite_gradient_into_a_gru_spreads_as_on_the_numpy_tier():
+    graph, feeds = make_graph(*layer("GRU", 2, 32, 1, complete=False))
+    graph, feeds["dy"] = opruntime.grad(graph, of={"y1": "dy"}, wrt="x0"), np.full((1, 32, 1), np.inf, np.float32)
+    assert_close(opruntime.Session(graph, kernels="generated").run(None, feeds), run_graph(graph, feeds))
