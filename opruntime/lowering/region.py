@@ -21,6 +21,8 @@ class Region:
     inputs: Mapping[Value, View]
     outputs: Mapping[Value, View]
     """Each input and output is a whole, dense buffer of its own."""
+    orders: Mapping[Value, Sequence[int]]
+    """The axes of those, outermost in memory first, where they may not be row-major."""
     launches: list[Launch]
     setup: list[Launch]
     """Launches that fill constant buffers, once."""
@@ -70,7 +72,7 @@ def lower_region(
     setup = live_launches(r.drafts.setup, live)
     inputs = {value: view for value, view in r.values.inputs.items() if view.buffer in live}
     lowered = [node for node in nodes if node.output in r.values.makers]
-    return Region(inputs, placed, launches, setup, refused, left_over, r.values.views | placed, lowered)
+    return Region(inputs, placed, orders, launches, setup, refused, left_over, r.values.views | placed, lowered)
 
 
 def _lower_nodes(r: Lowering, nodes: Sequence[Node]) -> tuple[dict[Node, str], list[Node]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -23,7 +24,11 @@ def magnitude(size: Dim) -> int:
     """A number that orders strides as they are ordered for ordinary sizes."""
     if isinstance(size, int):
         return abs(size)
-    return abs(dims.evaluate(size, dict.fromkeys(dims.symbols(size), _ORDINARY_SIZE)))
+    with contextlib.suppress(ZeroDivisionError):
+        if value := dims.evaluate(size, dict.fromkeys(dims.symbols(size), _ORDINARY_SIZE)):
+            return abs(value)
+    # A difference of two sizes has cancelled, so it counts as an ordinary size itself.
+    return max(abs(factor) * _ORDINARY_SIZE ** len(monomial) for monomial, factor in size.terms.items())
 
 
 @dataclass(eq=False)
@@ -84,7 +89,10 @@ class View:
 
     @property
     def order(self) -> list[int]:
-        """All axes, outermost in memory first. Those that do not move keep their place."""
+        """All axes, outermost in memory first. Those that do not move keep their place.
+
+        Of symbolic strides this is only a guess: choose a layout by it, but never rely on it.
+        """
         moving = iter(self.moving_axes)
         return [axis if stride == 0 else next(moving) for axis, stride in enumerate(self.strides)]
 

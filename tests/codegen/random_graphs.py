@@ -19,6 +19,7 @@ import signal
 import subprocess
 import sys
 import traceback
+import zlib
 from unittest import mock
 
 import numpy as np
@@ -28,6 +29,7 @@ from opruntime import cache
 from opruntime.codegen import compiler, language, machine, schedules
 from opruntime.ir import TensorType
 from opruntime.ir.registry import as_tuple
+from opruntime.lowering import views
 from opruntime.lowering.launchers import remaps
 from opruntime.runtime import program
 from opruntime.runtime.executor import native_steps, table
@@ -61,6 +63,12 @@ def _in_host_instructions(k, name, like, *arguments, intrinsic=language.Function
     elif k.machine.triple.startswith("x86_64") and name == "aarch64.neon.tbl1.v16i8":
         name = "x86.ssse3.pshuf.b.128"
     return intrinsic(k, name, like, *arguments)
+
+
+def _misjudged_axes(strides):
+    """Which of two symbolic strides is the longer is a guess, and no result may depend on it."""
+    moving = [axis for axis, stride in enumerate(strides) if stride != 0]
+    return tuple(sorted(moving, key=lambda axis: zlib.crc32(str(strides[axis]).encode())))
 
 
 def _machines():
@@ -227,6 +235,7 @@ def _generated_code(draft, tally):
     target = draft.choice(_machines())
     smallest_region = draft.choice([-1, -1, -1, -1, 200])  # the smaller ones fall to NumPy, so that stages alternate
     task_cycles = draft.choice([schedules.TASK_CYCLES, 100, 1])  # so that small problems are cut into many tasks too
+    moving_axes = draft.choice([views._moving_axes] * 3 + [_misjudged_axes])
     make_plan, run_optimised = optimised.optimised_plan, program.Program._run_optimised
     run_step = native_steps.LinkedNativeStep.__call__
 
@@ -252,6 +261,7 @@ def _generated_code(draft, tally):
 
     with (
         mock.patch.object(compiler, "load_all", counted_load),
+        mock.patch.object(views, "_moving_axes", moving_axes),
         mock.patch.object(machine, "current", lambda: target),
         mock.patch.object(machine, "why_unsupported", lambda _: None),  # four lanes are no real processor
         mock.patch.object(language.Function, "intrinsic", _in_host_instructions),

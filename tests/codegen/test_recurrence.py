@@ -155,6 +155,6 @@ def test_one_gradient_session_takes_any_length():
 
 
 def test_an_infinite_gradient_into_a_gru_spreads_as_on_the_numpy_tier():
-    graph, feeds = make_graph(*layer("GRU", 2, 32, 1, complete=False))
+    graph, feeds = make_graph(*layer("GRU", 16, 32, 1, complete=False))
     graph, feeds["dy"] = opruntime.grad(graph, of={"y1": "dy"}, wrt="x0"), np.full((1, 32, 1), np.inf, np.float32)
     assert_close(opruntime.Session(graph, kernels="generated").run(None, feeds), run_graph(graph, feeds))

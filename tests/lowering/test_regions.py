@@ -123,3 +123,16 @@ def test_constants_that_meet_a_size_are_not_computed_in_the_setup(generated):
     graph, feeds = make_graph(lambda b, x: b.Trilu(x, np.array(1)), floats(5, 7), dynamic=True)
     (y,) = opruntime.Session(graph, kernels="generated").run(None, feeds)
     np.testing.assert_array_equal(y, np.triu(feeds["x0"], 1))
+
+
+@pytest.mark.parametrize("size", [lambda a, b: a - b, lambda a, b: 12 / (a - b), lambda a, b: 20 / a])
+def test_an_output_keeps_its_layout_whatever_its_sizes_are_guessed_to_be(generated, size):
+    def function(b, x):
+        lengths = b.Shape(x)
+        return b.Slice(x, [0], b.Unsqueeze(size(lengths[1], lengths[0]), [0]), [1]) * 2
+
+    x = floats(3, 7, 5)
+    graph, feeds = make_graph(function, x, dynamic=True)
+    session = opruntime.Session(graph)
+    np.testing.assert_array_equal(session.run(None, feeds)[0], x[:, : int(size(7, 3))] * 2)
+    assert "1 launch" in session.explain()

@@ -49,8 +49,8 @@ class Regions:
             tuple([self._launch(launch, region, places, tables) for launch in region.launches]),
             reads=tuple(self._registers[value] for value in region.inputs),
             writes=tuple(self._registers[value] for value in region.outputs),
-            inputs=tuple(map(_tensor, region.inputs.values())),
-            outputs=tuple(map(_tensor, region.outputs.values())),
+            inputs=_tensors(region.inputs, region),
+            outputs=_tensors(region.outputs, region),
             arena=tuple(map(tuple, arena)),
             tables=tuple(tables),
             tensor_bytes=tuple(size for size in _tensor_bytes(region) if all(s in known for s in dims.symbols(size))),
@@ -117,8 +117,12 @@ def _with_pointers(value: Any, buffers: dict[Buffer, int]) -> Any:
     return kind(*[_with_pointers(getattr(value, name), buffers) for name in value.__match_args__])
 
 
-def _tensor(view: View) -> Tensor:
-    order = view.order
+def _tensors(views: Mapping[Value, View], region: Region) -> tuple[Tensor, ...]:
+    return tuple(_tensor(view, region.orders.get(value, range(view.rank))) for value, view in views.items())
+
+
+def _tensor(view: View, known_order: Sequence[int] | None = None) -> Tensor:
+    order = view.order if known_order is None else list(known_order)
     return Tensor(view.dtype, view.dims, None if order == sorted(order) else tuple(order))
 
 
