@@ -1,4 +1,4 @@
-"""Turn the benchmarks' JSON into Markdown tables, on standard output, and a bar chart of the ratios."""
+"""Turn the benchmarks' JSON into Markdown tables, on standard output, and a chart of the ratios."""
 
 import argparse
 from pathlib import Path
@@ -13,7 +13,7 @@ def overview(tables: list[Table]) -> str:
     """A line for each table."""
     body = []
     for table in tables:
-        peers = ", ".join(dict.fromkeys(name for row in table.rows for name in row.peers))
+        peers = "; ".join(dict.fromkeys(name for row in table.rows for name in row.peers))
         worst = min(table.rows, key=lambda row: row.ratio or 0)
         worst_cell = f"{format_ratio(worst.ratio)}, {worst.name}"
         body.append([table.title, peers, str(len(table.rows)), format_ratio(table.mean), worst_cell])
@@ -38,28 +38,24 @@ def _grid(lines: list[list[str]]) -> str:
 
 
 def draw_chart(tables: list[Table], path: Path) -> None:
-    """Bars grow from 1× on a logarithmic axis, so that a loss is as visible as a win of the same factor."""
+    """A dot for each row on a logarithmic axis, so that a loss is as visible as a win of the same factor."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    heights = [len(table.rows) + 2 for table in tables]
-    figure = Figure(figsize=(8, 0.2 * sum(heights) + 0.8), layout="constrained")
-    panels = figure.subplots(len(tables), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
-    for panel, table in zip(panels, tables):
-        ratios = [row.ratio or 1 for row in table.rows]
-        names = [row.name for row in table.rows]
+    figure = Figure(figsize=(8, 0.24 * len(tables) + 0.7), layout="constrained")
+    axes = figure.subplots()
+    for line, table in enumerate(tables):
+        ratios = [row.ratio for row in table.rows if row.ratio]
         colours = [WIN if ratio >= 1 else LOSS for ratio in ratios]
-        bars = panel.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours)
-        panel.bar_label(bars, [format_ratio(row.ratio) for row in table.rows], padding=3, fontsize=7)
-        panel.axvline(1, color="black", linewidth=0.8)
-        panel.set_title(table.title, loc="left", fontsize=9, fontweight="bold")
-        panel.set_xscale("log", base=2)
-        panel.xaxis.set_major_formatter("{x:g}×")
-        panel.set_ylim(len(names) - 0.4, -0.6)
-        panel.use_sticky_edges = False
-        panel.margins(x=0.12)
-        panel.tick_params(labelsize=7)
-    panels[-1].set_xlabel("Best peer's cost over ours", fontsize=8)
+        axes.scatter(ratios, [line] * len(ratios), s=22, c=colours, alpha=0.6, linewidths=0)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_yticks(range(len(tables)), [table.title for table in tables])
+    axes.set_ylim(len(tables) - 0.4, -0.6)
+    axes.grid(axis="y", linewidth=0.3)
+    axes.tick_params(labelsize=8)
+    axes.set_xlabel("Best peer's cost over ours; a dot is a row", fontsize=8)
     # Text stays text, and the same results give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "benchmarks"}):
         figure.savefig(path, metadata={"Date": None})
