@@ -38,7 +38,7 @@ from opruntime.lowering.launch import Launch, Rows, aligned_buffers
 from opruntime.lowering.views import View, magnitude, merge_axes
 
 _SHALLOW = 192  # products in a sum; a call of the tile costs about as much as a dozen
-_FEW_ROWS = 32  # they would not win back the time to compile
+_FEWEST_INLINED_ROWS = 32  # fewer would not win back the time to compile
 _SHORT_EPILOGUE = 20  # cycles
 
 
@@ -55,8 +55,8 @@ class Packed:
     """Whether the view is of the operand itself, which the product packs a chunk at a time."""
 
 
-def left_in_place(r: Lowering, b: View, batch_rank: int) -> Packed:
-    """For matrices that are contiguous along their columns."""
+def unpacked(r: Lowering, b: View, batch_rank: int) -> Packed:
+    """A right operand as it lies, which must be contiguous along its columns."""
     tile = choose_tile(r.machine, b.dtype, r.estimate(b.dims[-1]))
     return Packed(b.along([*range(batch_rank), None, batch_rank, batch_rank + 1]), tile, batch_rank, in_place=True)
 
@@ -281,7 +281,7 @@ class _OpenProduct:
             and isinstance(self.target.dims[-1], int)
             and dims.at_least(_SHALLOW, dims.product(taps.shape) * self.a.dims[-1])
             and len(results.axes) == 1
-            and not dims.below(results.shape[0], _FEW_ROWS)
+            and not dims.below(results.shape[0], _FEWEST_INLINED_ROWS)
             and epilogue.cycles <= _SHORT_EPILOGUE
         )
 

@@ -1,21 +1,21 @@
 """MatMul. Transposed and sliced operands are read where they lie."""
 
-from opruntime.ir import Node, dims, shapes
+from opruntime.ir import Node, Value, dims, shapes
 from opruntime.lowering import optimisations
-from opruntime.lowering.context import Lowering
+from opruntime.lowering.context import Lowering, per_region
 from opruntime.lowering.expressions import Pending, apply, load
 from opruntime.lowering.launchers.products import (
-    left_in_place,
     multiply,
     narrow_tile_for,
     pack_as_stored,
     pack_for_rows,
+    unpacked,
 )
 from opruntime.lowering.registry import lowers
 from opruntime.lowering.rules.movement import reshape
 from opruntime.lowering.views import View
 
-_FEW_ROWS = 64
+_FEW_ROWS = 64  # beyond these, packing b once is a small part of the product
 _WIDE, _SLICES = 8192, 16
 _PANELS = 192  # columns; a multiple of every tile's width
 
@@ -66,13 +66,13 @@ def _without_packing(r: Lowering, a: View, b: View, batch_rank: int) -> View | N
         return None if a.is_unit(-1) else _summed(r, a, b, batch_rank)
     if b.buffer.is_constant or not dims.at_least(_FEW_ROWS, rows) or narrow_tile_for(r, b, batch_rank):
         return None
-    if rows == 1 and not (
-        b.is_unit(-1) and r.estimate(depth * columns) * b.dtype.itemsize > r.machine.level3_bytes // 2
-    ):
+    # A reduction walks down narrow strips of such a b, which is slow once they come from memory.
+    is_too_large = b.is_unit(-1) and r.estimate(depth * columns) * b.dtype.itemsize > r.machine.level3_bytes // 2
+    if rows == 1 and not is_too_large:
         return _summed(r, a, b, batch_rank)
     if b.is_unit(-1):
         target = r.allocate(a.dtype, (*a.dims[:-1], columns))
-        multiply(r, a, left_in_place(r, b, batch_rank), target)
+        multiply(r, a, unpacked(r, b, batch_rank), target)
         return target
     if b.is_unit(-2) and min(r.estimate(columns), r.estimate(depth) // 2) >= 2 * r.estimate(rows):
         matrices = reshape(r, a, (*a.dims[:batch_rank], rows, depth))
@@ -80,12 +80,17 @@ def _without_packing(r: Lowering, a: View, b: View, batch_rank: int) -> View | N
     return None
 
 
+@per_region
+def _is_reused(r: Lowering, b: Value) -> bool:
+    """Whether one packed copy may serve all the turns of a loop, unrolled or not."""
+    return r.is_body or sum(user.op.name == "MatMul" for user in r.users[b]) > 2
+
+
 @lowers("MatMul")
 def _matmul(r: Lowering, node: Node) -> View:
     a, b, batch_rank = as_matrices(r, *map(r.view, node.operands))
-    # One packed copy may serve all the turns of a loop, unrolled or not.
-    is_reused = r.is_body or sum(user.op is node.op for user in r.users[node.operands[1]]) > 2
-    if optimisations.UNPACKED_OPERANDS and not is_reused and (result := _without_packing(r, a, b, batch_rank)):
+    may_skip_packing = optimisations.UNPACKED_OPERANDS and not _is_reused(r, node.operands[1])
+    if may_skip_packing and (result := _without_packing(r, a, b, batch_rank)):
         return reshape(r, result, node.output.dims)
     target = r.allocate(a.dtype, (*a.dims[:-1], b.dims[-1]))
     packed = pack_for_rows if a.strides[-1] == 1 else pack_as_stored
