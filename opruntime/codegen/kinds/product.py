@@ -63,7 +63,7 @@ class ProductCut(Cut[S, P]):
     depth_chunk: S
     table_offset: S
     floats_offset: S
-    """Where in scratch each chunk of a narrow b is written as floats, or 0 if the tile is to read b as it is."""
+    """Where in scratch each chunk of a narrow or unpacked b is written, or 0 if the tile is to read b as it is."""
     sums_step: S
     prefetch_tiles: S
     prefetch_step: S

@@ -82,10 +82,9 @@ class TransposedProductSchedule(ProductSchedule):
             waiting = (wanted - 1) / (2 * TASKS_PER_THREAD * blocks * groups)
             return (1 + _COPYING * groups / panels + _FETCHING * blocks / tiles) * (1 + waiting)
 
-        blocks, groups = (
-            {ceil_divide(count, size) for size in sizes} for count, sizes in ((tiles, _TILES), (panels, _PANELS))
-        )
-        return min(itertools.product(sorted(blocks), sorted(groups)), key=time)
+        blocks = sorted({ceil_divide(tiles, size) for size in _TILES})
+        groups = sorted({ceil_divide(panels, size) for size in _PANELS})
+        return min(itertools.product(blocks, groups), key=time)
 
     def _cut(self, machine: Machine, batch: int, rows: int, block: int, group: int) -> ProductCut[int, np.ndarray]:
         cut = super()._cut(machine, batch, rows, block, group)

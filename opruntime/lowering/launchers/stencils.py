@@ -33,8 +33,10 @@ def in_order(view: View, order: str, rank: int) -> View:
 def fits_stencil(r: Lowering, w: View) -> bool:
     """Whether a convolution's groups are so small that they would leave most of the matrix tile empty."""
     groups, *_, inputs, outputs = w.dims
-    if groups == 1 or inputs == outputs == 1:
-        return groups != 1
+    if groups == 1:
+        return False
+    if inputs == outputs == 1:
+        return True
     counts = [1 << power for power in range(r.machine.lanes(w.dtype).bit_length())]
     return optimisations.SMALL_GROUPS and inputs in counts and outputs in counts and dims.at_least(2 * outputs, inputs)
 

@@ -11,7 +11,7 @@ from opruntime.lowering.requirements import MISFIT
 from opruntime.lowering.views import View, magnitude, matching_runs
 from opruntime.ops.movement.slicing import slice_ranges
 
-_FEW = 4
+_FEW = 4  # cells along an axis; a copy whose innermost axis is this short is slow
 
 
 def reshape(r: Lowering, view: View, sizes: tuple[Dim, ...]) -> View:

@@ -12,7 +12,7 @@ from opruntime.ir.types import HALVES
 from opruntime.lowering.context import Lowering
 from opruntime.lowering.drafts import FusedDraft
 from opruntime.lowering.launchers.remaps import memory_order, remap
-from opruntime.lowering.registry import ELEMENTS, FLOATS, lowers
+from opruntime.lowering.registry import ELEMENTS, lowers
 from opruntime.lowering.rules.movement import pad_with
 from opruntime.lowering.views import View
 from opruntime.ops.windows.padding import fill_value, image_pads, known_pads
@@ -34,8 +34,14 @@ def _why_not_planned(node: Node) -> str | None:
         return "a tensor without axes"
     if (amounts := _amounts(node)) is None:
         return "its pads are only known in a run"
-    is_float = node.output.dtype in FLOATS or node.output.dtype in HALVES
-    return None if is_float or _only_adds_borders(node, amounts) else "integers that do not just get constant borders"
+    if _holds_integers(node) and not _only_adds_borders(node, amounts):
+        return "integers that do not just get constant borders"
+    return None
+
+
+def _holds_integers(node: Node) -> bool:
+    """Remap takes only floats."""
+    return node.output.dtype.kind in "biu"
 
 
 def _only_adds_borders(node: Node, amounts: list[Dim]) -> bool:
@@ -89,7 +95,7 @@ def _padded(r: Lowering, node: Node, pairs: list[tuple[Dim, Dim]], fill: Any) ->
         r.require_same(x.dims, node.output.dims)
         return x
     can_write_in_place = isinstance(r.drafts.writers.get(x.buffer), FusedDraft)
-    if _only_adds_borders(node, amounts) and (can_write_in_place or x.dtype.kind in "biu"):  # Remap takes only floats
+    if _only_adds_borders(node, amounts) and (can_write_in_place or _holds_integers(node)):
         begins, ends = map(list, zip(*pairs))
         return pad_with(r, x, begins, ends, fill, list(memory_order(r, node, x)))
     if x.dtype in HALVES:  # a cache, which Remap cannot copy

@@ -88,6 +88,7 @@ class _Backward(Stepper):
         d_hidden = self._incoming(spot)
         self._give(0, spot, 0, d_hidden * (self.read(self.tape.hidden, spot) - new))
         self._pass_on(self.carry, spot, d_hidden * update)
+        # As a difference, like the NumPy tier's, so that an infinite gradient gives NaN on both.
         return self._give(2, spot, 1, self.k.fma(-d_hidden, update, d_hidden))
 
     def _incoming(self, spot: Spot) -> Expr:
