@@ -130,3 +130,10 @@ def assert_tiers_agree(function, *arrays, tolerance=1e-5, dynamic=(False, True),
         if all_generated:
             on_numpy = [step.node for step in session._trace(None, feeds) if step.kernel is None]
             assert not [node for node in on_numpy if node.output.dtype.kind == "f"]
+
+
+def kernels_and_result(function, *arrays):
+    """The kernels that generated code launches, in order, and its first output."""
+    graph, feeds = make_graph(function, *arrays)
+    session = opruntime.Session(graph, threads=2, kernels="generated")
+    return [launch.call.kernel for launch in session._plans(feeds)[0].plan.launches], session.run(None, feeds)[0]

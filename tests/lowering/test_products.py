@@ -3,22 +3,18 @@
 import numpy as np
 import pytest
 
-import opruntime
 from opruntime.codegen.kinds.tile import choose_tile
 from opruntime.codegen.kinds.transposed_product import TransposedProduct, TransposedProductSchedule
 from opruntime.codegen.machine import Machine
 from opruntime.lowering import optimisations
-from tests.support import assert_tiers_agree, make_graph, normal
+from tests.support import assert_tiers_agree, kernels_and_result, normal
 
 
-def kernels_and_result(function, *arrays):
-    graph, feeds = make_graph(function, *arrays)
-    session = opruntime.Session(graph, threads=2, kernels="generated")
-    return [launch.call.kernel for launch in session._plans(feeds)[0].plan.launches], session.run(None, feeds)[0]
-
-
-@pytest.mark.parametrize(("depth", "rows", "columns"), [(5, 67, 2), (700, 203, 50), (33, 65, 300)])
-def test_a_left_operand_that_lies_by_columns(depth, rows, columns):
+@pytest.mark.parametrize(
+    ("depth", "rows", "columns"), [(5, 3, 2), (5, 67, 2), (700, 203, 50), (33, 7, 300), (33, 65, 300)]
+)
+def test_a_left_operand_that_lies_by_columns(monkeypatch, depth, rows, columns):
+    monkeypatch.setattr(optimisations, "UNPACKED_OPERANDS", rows > 64)  # it would take the products of few rows
     a, b = normal(depth, rows, dtype=np.float32), normal(depth, columns, dtype=np.float32)
     kernels, result = kernels_and_result(lambda builder, a, b: builder.Transpose(a) @ b, a, b)
     assert isinstance(kernels[-1], TransposedProduct)

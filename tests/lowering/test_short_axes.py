@@ -4,13 +4,7 @@ import numpy as np
 import pytest
 
 import opruntime
-from tests.support import assert_tiers_agree, make_graph, normal
-
-
-def kernels_of(function, *arrays):
-    graph, feeds = make_graph(function, *arrays)
-    session = opruntime.Session(graph, kernels="generated")
-    return [launch.call.kernel for launch in session._plans(feeds)[0].plan.launches]
+from tests.support import assert_tiers_agree, kernels_and_result, make_graph, normal
 
 
 @pytest.mark.parametrize("length", [2, 3, 4])
@@ -24,14 +18,16 @@ def test_short_rows(generated, length, dtype):
 
 
 def test_a_short_row_is_a_whole_vector():
-    (kernel,) = kernels_of(lambda b, x, y: x + y, normal(50, 3, dtype=np.float32), normal(3, dtype=np.float32))
+    (kernel,), _ = kernels_and_result(
+        lambda b, x, y: x + y, normal(50, 3, dtype=np.float32), normal(3, dtype=np.float32)
+    )
     assert kernel.lanes == 3
 
 
 def test_space_to_depth_is_one_copy(generated):
     x = normal(2, 3, 8, 38, dtype=np.float32)
     assert_tiers_agree(lambda b, x: b.SpaceToDepth(x, blocksize=2), x, dynamic=[False])
-    assert len(kernels_of(lambda b, x: b.SpaceToDepth(x, blocksize=2), x)) == 1
+    assert len(kernels_and_result(lambda b, x: b.SpaceToDepth(x, blocksize=2), x)[0]) == 1
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int32, np.int64])

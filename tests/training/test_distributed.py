@@ -51,10 +51,28 @@ def check_allreduce(rank):
     assert gradient.tolist() == [6] * size
 
 
+def check_resuming(rank, path):
+    """From the middle of an accumulation."""
+    own = {name: array[STEP_ROWS[rank]] for name, array in examples(9).items()}
+    settings = {"clip_norm": 0.1, "accumulate": 2, "distributed": True}
+    whole, resumed = (
+        opruntime.Trainer(classifier(), "cross_entropy", None, opruntime.SGD(0.1, momentum=0.5), **settings)
+        for _ in range(2)
+    )
+    for _ in range(3):
+        whole.step(own)
+    whole.save_checkpoint(path)
+    resumed.load_checkpoint(path)
+    for trainer in (whole, resumed):
+        trainer.step(own)
+    assert_same_bits(resumed.weights, whole.weights)
+
+
 def act_as_rank(scenario, folder):
     rank = ranks.world().rank
     if scenario == "train":
         check_allreduce(rank)
+        check_resuming(rank, Path(folder, "state.npz"))
         np.savez(Path(folder, f"{rank}.npz"), **train(rank, STEP_ROWS[rank], distributed=True))
         return
     trainer = opruntime.Trainer(classifier(), "cross_entropy", distributed=True)
